@@ -1,0 +1,9 @@
+# SHA-256 of each published split as compact JSON, [[question, answer], ...], so that JSONL and parquet agree.
+# Source: github.com/openai/grade-school-math at 3101c7d.
+gsm8k:
+  train:
+    rows: 7473
+    sha256: 126e6307f9a2cc465b079a81e854c812a599065e600989c5e74e662496cd5cda
+  test:
+    rows: 1319
+    sha256: b7785caf6596287b47b3a7a1c4ac7b11c5d481ea6aacd28ff546695559664380

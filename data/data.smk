@@ -1,0 +1,28 @@
+rule problems:
+    output:
+        study.problem_files,
+    log:
+        study.logs / "problems.log",
+    conda:
+        "../environment.yml"
+    params:
+        job=study.job_command,
+    shell:
+        "{params.job:q} --log {log:q} problems"
+
+
+rule model:
+    input:
+        # Not read. Waiting for the problems means that a bad gsm8k folder is found before a large download.
+        ancient(study.problem_files),
+    output:
+        touch(study.model_marker),
+    log:
+        study.logs / "model.log",
+    conda:
+        "../environment.yml"
+    threads: workflow.cores
+    params:
+        job=study.job_command,
+    shell:
+        "{params.job:q} --log {log:q} model"

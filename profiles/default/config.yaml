@@ -1,0 +1,7 @@
+# The jobs report their own progress.
+quiet: [all]
+# Not params: they carry folders, which change no result. A changed recipe is refused before any job starts.
+rerun-triggers: [mtime, input]
+rerun-incomplete: true
+# The default solver is a separate program, and one job at a time leaves it nothing to solve.
+scheduler: greedy

@@ -1,0 +1,1 @@
+# PPO with the KL penalty in the reward: the base recipe as it stands.

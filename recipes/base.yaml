@@ -1,0 +1,55 @@
+# The post's recipe, as this project reads it (docs/method.md). Studies and arms state only their differences.
+# Each key is described in src/klrepro/recipe/schema.py.
+model:
+  name: Qwen/Qwen2.5-7B
+  revision: main
+  stop_tokens: ["<|endoftext|>", "<|im_end|>"]
+
+data:
+  name: gsm8k
+  train: 7168
+  dev: 305
+  test: 1319
+  max_prompt_tokens: 512
+
+algorithm: ppo
+epochs: 20
+batch_size: 1024
+micro_batch: 32
+
+actor:
+  lr: 1.0e-6
+  mini_batch: 256
+  entropy_bonus: 0.0
+
+critic:
+  lr: 1.0e-5
+  mini_batch: 512 # "overlap" 0.5; the post's 0.4 would pad every batch
+  max_tokens: 16384
+
+grpo:
+  samples: 5
+
+rollout:
+  max_response_tokens: 1024
+  tensor_parallel: 2
+  memory_share: 0.75
+
+kl:
+  placement: reward
+  estimator: low_var_kl
+  coef: 0.001
+  schedule: phased
+  target: 0.02
+  horizon: 5000
+  warmup_share: 0.1
+  acceleration_share: 0.1
+  acceleration_scale: 0.5
+
+hardware:
+  device: cuda
+  ranks: 8
+  gpu_memory_gb: 80
+  host_memory_gb: 170 # both optimizers are offloaded
+
+verl: {}

@@ -1,0 +1,33 @@
+# Built to be learnable. The settings were chosen on dev with seeds from 1001 up, which are never reported.
+purpose: a tiny Qwen2 on generated word problems (not GSM8K), to show that the trainer learns
+arms: [kl_ppo, no_kl, grpo]
+seeds: 1
+recipe:
+  model:
+    name: mini
+  data:
+    name: generated
+    train: 256
+    dev: 64
+    test: 256
+    max_prompt_tokens: 64
+  epochs: 4
+  batch_size: 64
+  micro_batch: 16
+  actor:
+    lr: 1.0e-4
+    mini_batch: 16
+  critic:
+    lr: 1.0e-3
+    mini_batch: 32
+  rollout:
+    max_response_tokens: 32
+    tensor_parallel: 1
+    memory_share: 0.3
+  kl:
+    horizon: 36 # 5,000 scaled by this run's 1,024 prompts over paper's 143,360
+  hardware:
+    device: cpu
+    ranks: 1
+    gpu_memory_gb: 0
+    host_memory_gb: 8

@@ -1,0 +1,27 @@
+purpose: a real pretrained model on a small slice of GSM8K, too short to learn much
+arms: [kl_ppo, no_kl, grpo]
+seeds: 1
+recipe:
+  model:
+    name: HuggingFaceTB/SmolLM2-135M-Instruct
+    revision: 12fd25f77366fa6b3b4b768ec3050bf629380bac
+  data:
+    train: 16
+    dev: 8
+    test: 32
+  epochs: 2
+  batch_size: 8
+  micro_batch: 2
+  actor:
+    mini_batch: 4
+  critic:
+    mini_batch: 8
+    max_tokens: 1024
+  rollout:
+    max_response_tokens: 192
+    tensor_parallel: 1
+  hardware:
+    device: cpu
+    ranks: 1
+    gpu_memory_gb: 0
+    host_memory_gb: 16

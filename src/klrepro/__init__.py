@@ -1,0 +1,1 @@
+"""A reproducible test of one claim about KL-regularised PPO in verl."""

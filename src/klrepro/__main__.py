@@ -1,0 +1,3 @@
+from klrepro.cli import main
+
+main()

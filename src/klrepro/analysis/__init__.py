@@ -1,0 +1,1 @@
+"""From run records to a summary. Nothing here needs torch."""

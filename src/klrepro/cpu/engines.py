@@ -1,0 +1,31 @@
+"""verl's FSDP2 engines, registered for the CPU. Their forward, loss and optimizer code is untouched."""
+
+from typing import Any
+
+import torch
+from transformers import AutoModelForTokenClassification
+from verl.workers.engine import EngineRegistry
+from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead, FSDPEngineWithValueHead
+
+from klrepro.train.verl_private import ModuleLoading, NoReferenceOffload
+
+
+class _Stationary:
+    def to(self, device: str, model: bool = True, optimizer: bool = True, grad: bool = True) -> None:
+        """There is nowhere to offload to."""
+
+
+@EngineRegistry.register(model_type="language_model", backend="fsdp2", device="cpu")
+class CpuPolicyEngine(_Stationary, NoReferenceOffload, FSDPEngineWithLMHead):
+    pass
+
+
+@EngineRegistry.register(model_type="value_model", backend="fsdp2", device="cpu")
+class CpuValueEngine(_Stationary, ModuleLoading, FSDPEngineWithValueHead):
+    def load_module(self) -> Any:
+        """The model that verl would build, but for flash attention, which its loader insists on."""
+        config = self.model_config.hf_config
+        config.num_labels, config.classifier_dropout = 1, 0.0
+        return AutoModelForTokenClassification.from_pretrained(
+            self.model_config.local_path, config=config, dtype=torch.float32
+        )

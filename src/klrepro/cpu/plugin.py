@@ -1,0 +1,41 @@
+"""Registers the CPU plug-ins. verl imports this at the end of its own import, in every process."""
+
+import os
+from typing import Any
+
+from verl.plugin.platform import set_platform
+
+from klrepro.cpu.platform import CpuPlatform
+
+# Parts of verl ask for the platform while they are imported, so this comes before any more of it.
+set_platform(CpuPlatform())
+
+
+def _replica_class() -> Any:
+    from klrepro.cpu.rollout import CpuReplica
+
+    return CpuReplica
+
+
+def _register_rollout() -> None:
+    from verl.workers.rollout.replica import RolloutReplicaRegistry
+
+    from klrepro.recipe.translate import CPU_ROLLOUT
+    from klrepro.train.verl_private import register_rollout
+
+    RolloutReplicaRegistry.register(CPU_ROLLOUT, _replica_class)
+    register_rollout(CPU_ROLLOUT, "klrepro.cpu.rollout.WeightSender")
+
+
+def _prepare_training_worker() -> None:
+    from verl.utils.distributed import initialize_global_process_group_ray
+
+    import klrepro.cpu.engines  # noqa: F401  (registers them)
+
+    # Left to itself, verl would ask for the backend "cpu:gloo,cpu:gloo", which torch refuses.
+    initialize_global_process_group_ray(backend="gloo")
+
+
+_register_rollout()
+if "WG_BACKEND" in os.environ:  # verl sets this for the ranks of a worker group only
+    _prepare_training_worker()

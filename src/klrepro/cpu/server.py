@@ -1,0 +1,87 @@
+"""Takes vLLM's place: gathers verl's single requests into batches and decodes them with transformers."""
+
+import asyncio
+import itertools
+import zlib
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM
+from verl.workers.rollout.replica import TokenOutput
+
+from klrepro.decoding import Completion, Sampling, decode
+
+_QUIET_SECONDS = 0.05  # a batch starts once no request has come for this long
+
+
+@dataclass
+class _Request:
+    prompt: list[int]
+    sampling: Sampling
+    seed: list[int]
+    completion: asyncio.Future[Completion]
+
+
+class GenerationServer:
+    def __init__(self, model_folder: str, config: Any) -> None:
+        self._model = AutoModelForCausalLM.from_pretrained(model_folder, dtype=torch.float32).eval()
+        self._config = config
+        self._step: int | None = None
+        self._samples_drawn: Counter[int] = Counter()
+        self._waiting: list[_Request] = []
+        self._worker: asyncio.Task[None] | None = None
+
+    async def load_weights(self, weights: dict[str, np.ndarray], step: int | None) -> None:
+        self._model.load_state_dict({name: torch.tensor(array) for name, array in weights.items()})
+        self._step = step
+        self._samples_drawn.clear()
+
+    async def generate(self, prompt_ids: list[int], sampling_params: dict[str, Any], **_: Any) -> Any:
+        sampling = Sampling(
+            max_tokens=self._config.response_length,
+            stop_token_ids=tuple(sampling_params.get("stop_token_ids", [self._model.config.eos_token_id])),
+            **{name: sampling_params[name] for name in ("temperature", "top_k", "top_p")},
+        )
+        request = _Request(prompt_ids, sampling, self._seed_for(prompt_ids), asyncio.Future())
+        self._waiting.append(request)
+        if self._worker is None or self._worker.done():
+            self._worker = asyncio.create_task(self._serve())
+        completion = await request.completion
+        return TokenOutput(
+            token_ids=completion.token_ids,
+            log_probs=completion.log_probs if sampling_params.get("logprobs") else None,
+            stop_reason="completed",
+            extra_fields={"global_steps": self._step},
+        )
+
+    def _seed_for(self, prompt: list[int]) -> list[int]:
+        """By the run's seed, the step, the prompt and which of its samples this is; not by the order of arrival."""
+        fingerprint = zlib.crc32(np.array(prompt).tobytes())
+        self._samples_drawn[fingerprint] += 1
+        return [self._config.seed, self._step or 0, fingerprint, self._samples_drawn[fingerprint]]
+
+    async def _serve(self) -> None:
+        while self._waiting:
+            seen = 0
+            while seen < len(self._waiting) < self._config.max_num_seqs:
+                seen = len(self._waiting)
+                await asyncio.sleep(_QUIET_SECONDS)
+            batch = self._take_batch()
+            prompts, seeds = [request.prompt for request in batch], [request.seed for request in batch]
+            try:
+                completions = await asyncio.to_thread(decode, self._model, prompts, batch[0].sampling, seeds)
+            except Exception as error:  # the callers must hear of it, or the trainer would wait for ever
+                for request in batch:
+                    request.completion.set_exception(error)
+            else:
+                for request, completion in zip(batch, completions, strict=True):
+                    request.completion.set_result(completion)
+
+    def _take_batch(self) -> list[_Request]:
+        alike = itertools.takewhile(lambda request: request.sampling == self._waiting[0].sampling, self._waiting)
+        batch = list(itertools.islice(alike, self._config.max_num_seqs))
+        del self._waiting[: len(batch)]
+        return batch

@@ -1,0 +1,32 @@
+"""Failures that are shown to the user as a message, without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class KlreproError(Exception):
+    """A failed check or run."""
+
+    exit_code = 1
+
+
+class InputError(KlreproError):
+    """Something that the user supplied cannot be used."""
+
+    exit_code = 2
+
+
+def unknown_name(kind: str, name: str, known: Iterable[str]) -> str:
+    """The message for a name that does not exist: its near match, or else the choices if they are few."""
+    choices = sorted(known)
+    near = difflib.get_close_matches(name, choices, n=1)
+    if near:
+        return f"Unknown {kind} '{name}'. Did you mean '{near[0]}'?"
+    listing = f" Choose from: {', '.join(choices)}." if len(choices) <= 20 else ""
+    return f"Unknown {kind} '{name}'.{listing}"
+
+
+def brief(error: BaseException) -> str:
+    """One line about a library's exception."""
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__

@@ -1,0 +1,25 @@
+"""Where the workflow's own files are, and where a study's files go."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+PACKAGE = Path(__file__).resolve().parent
+
+# A wheel carries the Snakefile, recipes and protocol inside the package; a checkout has them at its top.
+WORKFLOW_ROOT = PACKAGE / "bundled" if (PACKAGE / "bundled").is_dir() else PACKAGE.parents[1]
+
+PREPARED = Path("data/prepared")
+
+
+@dataclass(frozen=True)
+class Folders:
+    """The folders that a user can move. Relative ones start at the working directory."""
+
+    results: Path = Path("results")
+    scratch: Path = Path("scratch")
+    gsm8k: Path | None = None
+
+
+def run_folder(arm: str, seed: int | str) -> Path:
+    """A run's place inside its study's folder, under both results and scratch."""
+    return Path(arm) / f"seed-{seed}"

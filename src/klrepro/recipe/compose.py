@@ -1,0 +1,78 @@
+"""Applies a recipe to verl's real config tree. Only verl's YAML is read: importing verl would import torch."""
+
+import copy
+import functools
+import importlib.util
+from pathlib import Path
+from typing import Any, cast
+
+from hydra import compose, initialize_config_dir
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from klrepro.errors import InputError, brief, unknown_name
+from klrepro.recipe.load import flatten
+from klrepro.recipe.schema import Recipe
+from klrepro.recipe.translate import Settings, guarantees, locations, translate
+
+VerlConfig = dict[str, Any]
+
+OmegaConf.register_new_resolver("klrepro.sum", lambda *terms: sum(terms), replace=True)
+
+
+def compose_verl_config(recipe: Recipe, seed: int, model: str, data: Path) -> VerlConfig:
+    """verl's whole config for one run, resolved, as plain nested values."""
+    config = copy.deepcopy(_verl_defaults())
+    named = locations(model, data)
+    try:
+        apply_settings(config, translate(recipe, seed) | named)
+        _check_overrides(config, recipe.verl)
+        apply_settings(config, recipe.verl)
+        fixed = guarantees(recipe, recipe.data.train // config.data.train_batch_size) | named
+        for key, value in recipe.verl.items():
+            if fixed.get(key.removeprefix("+"), value) != value:
+                raise InputError(
+                    f"verl.{key} cannot be set: it follows from the recipe's model, data and hardware, "
+                    "or the run record depends on it."
+                )
+        apply_settings(config, fixed)
+        if recipe.kl.placement != "reward":  # last, so that no setting meant for kl_ppo gives no_kl a penalty
+            config.algorithm.kl_ctrl.kl_coef = 0.0
+        return cast(VerlConfig, OmegaConf.to_container(config, resolve=True))
+    except OmegaConfBaseException as error:
+        raise InputError(f"verl's config cannot take these settings ({brief(error)})") from error
+
+
+def apply_settings(config: DictConfig, settings: Settings) -> None:
+    for key, value in settings.items():
+        OmegaConf.update(config, key.removeprefix("+"), value, merge=False, force_add=key.startswith("+"))
+
+
+@functools.cache
+def _verl_defaults() -> DictConfig:
+    package = importlib.util.find_spec("verl")
+    if package is None or package.origin is None:
+        raise InputError('verl is not installed. Use ./run, or install klrepro with: pip install ".[train]"')
+    with initialize_config_dir(str(Path(package.origin).parent / "trainer/config"), version_base=None):
+        return compose("ppo_trainer")
+
+
+def _check_overrides(config: DictConfig, overrides: Settings) -> None:
+    if not overrides:
+        return
+    current = dict(flatten(cast(VerlConfig, OmegaConf.to_container(config, resolve=True))))
+    for key, value in overrides.items():
+        name = key.removeprefix("+")
+        if name == key and key not in current:
+            message = unknown_name("key", f"verl.{key}", [f"verl.{known}" for known in current])
+            raise InputError(f"{message} To add a key that verl's YAML does not list, write +verl.{key}.")
+        expected, given = _kind(current.get(name)), _kind(value)
+        is_reference = isinstance(value, str) and value.startswith("${")
+        if expected and given and expected != given and not is_reference:
+            raise InputError(f"verl.{name} takes {expected}, not {value!r}.")
+        if name == "data.train_batch_size" and not (isinstance(value, int) and value > 0):
+            raise InputError(f"verl.{name} takes a whole number above 0, not {value!r}.")
+
+
+def _kind(value: Any) -> str | None:
+    return {bool: "true or false", int: "a number", float: "a number", str: "text", list: "a list"}.get(type(value))

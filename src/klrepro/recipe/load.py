@@ -1,0 +1,114 @@
+"""Builds a recipe in layers: the base, then the study, then the arm, then the user's settings."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from klrepro.errors import InputError, unknown_name
+from klrepro.files import parse_yaml, read_yaml
+from klrepro.paths import WORKFLOW_ROOT
+from klrepro.recipe.schema import Recipe, Study
+
+RECIPES = WORKFLOW_ROOT / "recipes"
+STUDY_KEYS = ("arms", "seeds", "first_seed")
+
+_TEXT_KEYS = ("model.name", "model.revision")  # a folder or a commit may look like a number
+
+_Schema = TypeVar("_Schema", bound=BaseModel)
+
+
+def parse_settings(assignments: Sequence[str]) -> dict[str, Any]:
+    """KEY=VALUE, with the value read as YAML."""
+    settings = {}
+    for assignment in assignments:
+        key, equals, value = (part.strip() for part in assignment.partition("="))
+        if not (key and equals):
+            raise InputError(f"Expected KEY=VALUE, as in actor.lr=1e-6, and got '{assignment}'.")
+        settings[key] = value if key in _TEXT_KEYS else parse_yaml(value, f"The value of {key}")
+    return settings
+
+
+def load_study(name: str, settings: Mapping[str, Any]) -> Study:
+    path = _find("study", name, RECIPES / "studies")
+    values = _validate(Study, read_yaml(path), str(path)).model_dump()
+    values |= {key: settings[key] for key in STUDY_KEYS if key in settings}
+    if isinstance(values["arms"], str):
+        values["arms"] = [arm.strip() for arm in values["arms"].split(",") if arm.strip()]
+    study = _validate(Study, values, "your settings")
+    return study.model_copy(update={"arms": list(dict.fromkeys(study.arms))})
+
+
+def load_recipe(study: Study, arm: str, settings: Mapping[str, Any]) -> Recipe:
+    base, arm_file = RECIPES / "base.yaml", _find("arm", arm, RECIPES / "arms")
+    layers = [
+        ("the study's recipe", study.recipe),
+        (str(arm_file), read_yaml(arm_file)),
+        ("your settings", {key: value for key, value in settings.items() if key not in STUDY_KEYS}),
+    ]
+    recipe = _validate(Recipe, read_yaml(base), str(base))
+    # Validating after every layer lets an error name the layer that caused it.
+    for source, layer in layers:
+        values = recipe.model_dump()
+        for key, value in flatten(layer):
+            _assign(values, key, value, source)
+        recipe = _validate(Recipe, values, source)
+    return recipe
+
+
+def flatten(nested: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in nested.items():
+        if isinstance(value, Mapping):
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def differing_keys(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    before, after, absent = dict(flatten(old)), dict(flatten(new)), object()
+    return sorted(key for key in before | after if before.get(key, absent) != after.get(key, absent))
+
+
+def _find(kind: str, name: str, folder: Path) -> Path:
+    files = {path.stem: path for path in folder.glob("*.yaml")}
+    if name not in files:
+        raise InputError(unknown_name(kind, name, files))
+    return files[name]
+
+
+def _assign(values: dict[str, Any], key: str, value: Any, source: str) -> None:
+    section, _, rest = key.removeprefix("+").partition(".")
+    if section == "verl" and rest:
+        values["verl"]["+" * key.startswith("+") + rest] = value
+        return
+    known = [name for name, _ in flatten(values)]
+    if key not in known:
+        inside = [name for name in known if key in name.split(".")]
+        if inside:
+            raise InputError(f"In {source}: Unknown key '{key}'. Did you mean {' or '.join(map(repr, inside))}?")
+        raise InputError(f"In {source}: {unknown_name('key', key, [*known, *STUDY_KEYS])}")
+    if rest:
+        values[section][rest] = value
+    else:
+        values[key] = value
+
+
+def _validate(schema: type[_Schema], values: Mapping[str, Any], source: str) -> _Schema:
+    try:
+        return schema.model_validate(values)
+    except ValidationError as error:
+        # A misspelt key also makes the right one missing, and the misspelling is the cause.
+        problem = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
+    key = ".".join(map(str, problem["loc"]))
+    if problem["type"] == "extra_forbidden":
+        raise InputError(f"In {source}: {unknown_name('key', key, _keys_of(schema))}")
+    given = "" if problem["type"] == "missing" else f", not {problem['input']!r}"
+    raise InputError(f"In {source}: {key}: {problem['msg']}{given}.")
+
+
+def _keys_of(schema: type[BaseModel], prefix: str = "") -> Iterator[str]:
+    for name, field in schema.model_fields.items():
+        yield prefix + name
+        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
+            yield from _keys_of(field.annotation, f"{prefix}{name}.")

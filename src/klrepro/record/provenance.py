@@ -1,0 +1,44 @@
+"""The software and hardware behind a run, without any path, host name or user name."""
+
+import importlib.metadata
+import platform
+import subprocess
+from typing import Any
+
+from klrepro.hardware import Machine, processor_name
+from klrepro.paths import WORKFLOW_ROOT
+from klrepro.recipe.schema import Hardware
+
+_PACKAGES = ("klrepro", "verl", "torch", "transformers", "ray", "vllm", "flash-attn", "datasets", "snakemake")
+
+
+def installed_versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for package in _PACKAGES:
+        try:
+            versions[package] = importlib.metadata.version(package)
+        except importlib.metadata.PackageNotFoundError:
+            continue
+    return versions
+
+
+def hardware_used(machine: Machine, needs: Hardware) -> dict[str, Any]:
+    return {
+        "device": needs.device,
+        "ranks": needs.ranks,
+        "gpus": [{"name": gpu.name, "memory_gb": round(gpu.memory_gb, 1)} for gpu in machine.gpus_for(needs)],
+        "processor": processor_name(),
+        "cores": machine.cores,
+        "memory_gb": round(machine.memory_gb, 1),
+    }
+
+
+def current_commit() -> str | None:
+    """Ends in '-dirty' when tracked files were edited. None outside a checkout."""
+    if not (WORKFLOW_ROOT / ".git").exists():
+        return None
+    command = ["git", "-C", str(WORKFLOW_ROOT), "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    try:
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+    except (OSError, subprocess.CalledProcessError):
+        return None

@@ -1,0 +1,1 @@
+"""Figures and reports, made from run records alone."""

@@ -1,0 +1,55 @@
+"""What the user asked of the workflow, as given to `snakemake --config`."""
+
+import os
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from klrepro.errors import InputError, unknown_name
+from klrepro.paths import Folders
+from klrepro.recipe.load import flatten, parse_settings
+
+_FOLDER_KEYS = ("gsm8k", "scratch", "results")
+_KEYS = ("study", "seeds", "arms", "model", "set", *_FOLDER_KEYS)
+
+
+@dataclass(frozen=True)
+class Request:
+    study: str | None
+    settings: dict[str, Any]
+    folders: Folders
+
+
+def read_request(config: Mapping[str, Any]) -> Request:
+    for key, value in config.items():
+        if key not in _KEYS:
+            hint = "A recipe's setting goes in set, as in set='epochs=2 actor.lr=1e-5'."
+            raise InputError(f"{unknown_name('--config key', key, _KEYS)} {hint}")
+        if value is None:
+            raise InputError(f"--config {key}= needs a value.")
+    settings = _settings(config.get("set", [])) | {key: config[key] for key in ("seeds", "arms") if key in config}
+    if "model" in config:
+        settings["model.name"] = str(config["model"])
+    folders = {key: _folder(key, config[key]) for key in _FOLDER_KEYS if key in config}
+    return Request(str(config["study"]) if "study" in config else None, settings, Folders(**folders))
+
+
+def _settings(given: Any) -> dict[str, Any]:
+    """Assignments in one string or in a list, or a mapping from a --configfile."""
+    if isinstance(given, Mapping):
+        return dict(flatten(given))
+    try:
+        return parse_settings([str(item) for item in given] if isinstance(given, list) else shlex.split(str(given)))
+    except ValueError as error:
+        raise InputError(f"Could not read set={given}: {error}.") from None
+
+
+def _folder(key: str, value: Any) -> Path:
+    folder = Path(os.path.expanduser(str(value)))  # noqa: PTH111  (Path.expanduser raises on an unknown user)
+    if key != "gsm8k" and {"{", "}"} & set(str(folder)):
+        raise InputError(f"{key}={value}: Snakemake reads braces in a path as wildcards. Choose another folder.")
+    if key != "gsm8k" and not next(path for path in (folder, *folder.parents) if path.exists()).is_dir():
+        raise InputError(f"{key}={value} is not a folder.")
+    return folder

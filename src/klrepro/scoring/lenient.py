@@ -1,0 +1,98 @@
+"""Finds a model's final answer in whatever form it came, and compares it with the gold as a number.
+
+The gold plays no part in choosing the answer. Every pattern has bounded repeats, so time is linear in length.
+"""
+
+import re
+from collections.abc import Iterator
+from fractions import Fraction
+
+_LOOKAHEAD = 200  # characters after a marker in which its answer must stand
+
+_NEW_TURN = re.compile(
+    r"<\|(?:im_end|im_start|endoftext)\|>"
+    r"|\n[ \t*#]{0,8}(?:(?:question|problem|q|user|human)[ \d]{0,4}\*{0,2}:|(?:user|human|system)[ \t\r]{0,4}\n)",
+    re.IGNORECASE,
+)
+_MARKER = re.compile(r"(?P<hashes>####)(?!#)|(?P<box>\\(?:boxed|fbox) ?\{)|answer(?: is\b|\*{0,2}:)", re.IGNORECASE)
+_NUMBERED_HEADING = re.compile(r"[ *]{0,4}(?:\d{1,2}[.):][ *]{1,4}[^\W\d]|(?:step|part|case|method) \d)", re.IGNORECASE)
+_LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?[\d.]{1,30})\}\{([\d.]{1,30})\}")
+_LATEX_THOUSANDS = re.compile(r"(?<=\d)(?:\{,\}|,\\!|\\,)(?=\d{3})")
+_NUMBER = re.compile(
+    r"(?P<minus>(?<![\w)])-(?:\\?[$€£])?)?"  # a hyphen after a word or digit is a range or a subtraction
+    r"(?P<value>\d{1,3}(?:,\d{3}(?!\d)){1,10}(?:\.\d{1,30})?|\d{1,40}(?:\.\d{1,30})?|(?<![\w.])\.\d{1,30})"
+    r"(?:/(?P<divisor>\d{1,30}(?:\.\d{1,30})?))?"
+)
+_STARTS_WITH_NUMBER = re.compile(r"[\W_]{0,12}\d")
+_CLAUSE_END = re.compile(r"[.,;!] |\n| (?:because|since|as)\b")
+
+
+def lenient_answer(output: str) -> Fraction | None:
+    """The last explicit answer before any new question or turn, otherwise the last number."""
+    text = _plain_numbers(_first_turn(output))
+    for marker in reversed(list(_MARKER.finditer(text))):
+        answer = _marked_answer(marker, text[marker.end() : marker.end() + _LOOKAHEAD])
+        if answer is not None:
+            return answer
+    return _last(_numbers(text))
+
+
+def lenient_score(output: str, gold: str) -> bool:
+    answer = lenient_answer(output)
+    return answer is not None and answer == next(_numbers(gold), None)
+
+
+def _first_turn(output: str) -> str:
+    # A model that opens by restating the question has not started a new one.
+    text = output.lstrip()
+    first_digit = re.search(r"\d", text)
+    new_turn = _NEW_TURN.search(text, first_digit.end()) if first_digit else None
+    return text[: new_turn.start()] if new_turn else text
+
+
+def _plain_numbers(text: str) -> str:
+    text = _LATEX_THOUSANDS.sub(",", text.replace("\N{MINUS SIGN}", "-"))
+    return _LATEX_FRACTION.sub(r"\1/\2", text)
+
+
+def _marked_answer(marker: re.Match[str], following: str) -> Fraction | None:
+    if marker["box"]:
+        return _stated_value(_inside_braces(following))
+    if marker["hashes"] and _is_heading(following):
+        return None
+    return _stated_value(_CLAUSE_END.split(following.lstrip(" \t\r\n:*"), maxsplit=1)[0])
+
+
+def _is_heading(following: str) -> bool:
+    """'####' opens a heading when a section number follows it, or words that have more text below them."""
+    line, _, below = following.partition("\n")
+    if _NUMBERED_HEADING.match(line):
+        return True
+    return bool(line.strip() and below.strip()) and not _STARTS_WITH_NUMBER.match(line)
+
+
+def _inside_braces(text: str) -> str:
+    depth = 1
+    for position, char in enumerate(text):
+        depth += (char == "{") - (char == "}")
+        if depth == 0:
+            return text[:position]
+    return text
+
+
+def _stated_value(statement: str) -> Fraction | None:
+    """An equation states its right side; a remark in brackets after the answer is not part of it."""
+    without_remark = re.sub(r"(?<=[\w%*$]) \([^()]{0,200}\)", "", statement)
+    return next(_numbers(without_remark.rpartition("=")[2]), None)
+
+
+def _numbers(text: str) -> Iterator[Fraction]:
+    for match in _NUMBER.finditer(text):
+        divisor = Fraction(match["divisor"] or 1)
+        if divisor:
+            yield Fraction(match["value"].replace(",", "")) / divisor * (-1 if match["minus"] else 1)
+
+
+def _last(numbers: Iterator[Fraction]) -> Fraction | None:
+    found = list(numbers)
+    return found[-1] if found else None

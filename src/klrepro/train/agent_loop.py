@@ -1,0 +1,23 @@
+"""verl's single-turn loop, with stop tokens and a finish reason. verl has a setting for neither."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from verl.experimental.agent_loop.single_turn_agent_loop import SingleTurnAgentLoop
+
+
+class StoppingAgentLoop(SingleTurnAgentLoop):
+    async def run(self, sampling_params: dict[str, Any], **kwargs: Any) -> Any:
+        stop_ids = list(self.config.klrepro.stop_token_ids)
+        output = await super().run(sampling_params | {"stop_token_ids": stop_ids}, **kwargs)
+        output.extra_fields["finish_reason"] = finish_reason(output.response_ids, stop_ids, self.response_length)
+        return output
+
+
+def finish_reason(token_ids: Sequence[int], stop_ids: Collection[int], max_tokens: int) -> str:
+    if token_ids and token_ids[-1] in stop_ids:
+        return "stop"
+    if len(token_ids) >= max_tokens:
+        return "length"
+    # verl would pass an aborted request on as an ordinary answer. Raising marks the rollout as failed.
+    raise RuntimeError(f"generation was aborted after {len(token_ids)} of {max_tokens} tokens")

@@ -1,0 +1,57 @@
+"""The process that starts Ray and runs verl: `python -m klrepro.train.driver FOLDER`.
+
+FOLDER is laid out by `launch`. All output is chatter for the log; the cause of a failure is left in a file.
+"""
+
+import json
+import sys
+import traceback
+from pathlib import Path
+
+from klrepro.errors import InputError, KlreproError, brief
+from klrepro.train.launch import CAUSE_FILE, CONFIG_FILE
+from klrepro.train.local_ray import start_local_ray
+
+
+def train(folder: Path) -> None:
+    from omegaconf import OmegaConf
+    from verl.trainer.constants_ppo import get_ppo_ray_runtime_env
+    from verl.trainer.main_ppo import run_ppo
+    from verl.trainer.ppo.utils import need_critic, need_reference_policy
+    from verl.utils.config import validate_config
+
+    from klrepro.train.runner import Runner
+
+    config = OmegaConf.create(json.loads((folder / CONFIG_FILE).read_text()))
+    OmegaConf.set_struct(config, True)
+    try:
+        validate_config(config, use_reference_policy=need_reference_policy(config), use_critic=need_critic(config))
+    except Exception as error:
+        raise InputError(f"verl refuses these settings: {describe(error)}") from error
+    start_local_ray(folder, config.trainer.n_gpus_per_node, get_ppo_ray_runtime_env(config))
+    run_ppo(config, Runner)
+
+
+def describe(error: BaseException) -> str:
+    """Ray wraps a worker's exception once for every hop, and Hydra wraps a dataclass's."""
+    while isinstance(inner := getattr(error, "cause", None) or _hydra_cause(error), BaseException):
+        error = inner
+    return str(error) if isinstance(error, KlreproError) else brief(error)
+
+
+def _hydra_cause(error: BaseException) -> BaseException | None:
+    return error.__cause__ if type(error).__module__.startswith("hydra") else None
+
+
+def main() -> None:
+    folder = Path(sys.argv[1])
+    try:
+        train(folder)
+    except Exception as error:
+        traceback.print_exc()
+        (folder / CAUSE_FILE).write_text(describe(error))
+        sys.exit(error.exit_code if isinstance(error, InputError) else KlreproError.exit_code)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,61 @@
+"""A private Ray on loopback that contacts nobody.
+
+Even with usage statistics off, Ray queries cloud metadata addresses unless ~/ray_bootstrap_config.yaml exists,
+and then posts one report. So its services get a home of their own that holds that file, and the report gets an
+address that is not a URL. Workers keep the user's real home, for model caches and logins.
+"""
+
+import os
+import secrets
+from pathlib import Path
+from typing import Any
+
+LOOPBACK = "127.0.0.1"
+
+# verl reserves three logical CPUs a rank and one for each helper, and waits for ever if they are not there.
+_CPUS_PER_RANK = 3
+_SPARE_CPUS = 64
+
+
+def isolation_environment(folder: Path) -> dict[str, str]:
+    """These must be set before Ray is imported."""
+    return {
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "disabled",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this keeps Ray from looking for an outside address
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN_PATH": str(folder / "token"),
+        "RAY_enable_worker_prestart": "false",  # or Ray starts a process for every logical CPU
+        "RAY_prestart_worker_first_driver": "false",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
+        "DIST_INIT_METHOD": f"file://{folder}/rendezvous",  # torch's default store listens on every interface
+        "VLLM_HOST_IP": LOOPBACK,
+        "VLLM_NO_USAGE_STATS": "1",
+        "WANDB_ERROR_REPORTING": "false",
+        "HF_HUB_OFFLINE": "1",  # the model and the data are on disk by now
+    }
+
+
+def start_local_ray(folder: Path, ranks: int, runtime_env: dict[str, Any]) -> None:
+    if any(os.environ.get(name) != value for name, value in isolation_environment(folder).items()):
+        raise RuntimeError("Ray must be started in a process that has isolation_environment().")
+    import ray
+
+    home, private_home = str(Path.home()), folder / "home"
+    private_home.mkdir()
+    (private_home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    (folder / "token").write_text(secrets.token_hex(32))
+    os.environ["HOME"] = str(private_home)
+    try:
+        ray.init(
+            address="local",  # without it Ray joins any cluster that it finds
+            num_gpus=ranks,  # logical on a CPU: verl counts its ranks in nothing else
+            num_cpus=_CPUS_PER_RANK * ranks + _SPARE_CPUS,
+            include_dashboard=False,
+            runtime_env=runtime_env | {"env_vars": runtime_env["env_vars"] | {"HOME": home}},
+            _node_ip_address=LOOPBACK,
+            _temp_dir=str(folder / "ray"),
+        )
+    finally:
+        os.environ["HOME"] = home

@@ -1,0 +1,76 @@
+"""Runs a child so that nothing it starts outlives it. Processes are found by descent, never by name."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import subprocess
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from types import FrameType
+from typing import IO
+
+import psutil
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+_libc = ctypes.CDLL(None)
+
+
+@contextlib.contextmanager
+def contained(
+    command: Sequence[str], environment: Mapping[str, str], folder: Path, log: IO[bytes]
+) -> Iterator[subprocess.Popen[bytes]]:
+    """Within the block, SIGTERM and SIGHUP act as Ctrl-C does. Start no other process there."""
+    # Ray's workers leave their process group and can be orphaned. A subreaper inherits them, so they stay findable.
+    _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    earlier_children = set(psutil.Process().children())
+    handlers = {number: signal.getsignal(number) for number in _STOP_SIGNALS}
+    try:
+        for number, handler in handlers.items():
+            if handler != signal.SIG_IGN:  # nohup means it
+                signal.signal(number, _interrupt)
+        yield subprocess.Popen(
+            command,
+            env=environment,
+            cwd=folder,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+            preexec_fn=_die_with_parent,
+        )
+    finally:
+        _ignore_stop_signals()
+        _end_descendants(earlier_children)
+        _libc.prctl(_PR_SET_CHILD_SUBREAPER, 0, 0, 0, 0)
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
+def _interrupt(number: int, frame: FrameType | None) -> None:
+    _ignore_stop_signals()  # a second Ctrl-C must not cut the clean-up short
+    raise KeyboardInterrupt
+
+
+def _ignore_stop_signals() -> None:
+    for number in _STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+
+
+def _die_with_parent() -> None:
+    """Covers kill -9 of the parent. Ray's services share the fate of the process that started them."""
+    _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+
+
+def _end_descendants(spared: set[psutil.Process]) -> None:
+    # The children of each killed process become ours, so the tree comes down a level at a time.
+    while children := set(psutil.Process().children()) - spared:
+        for child in children:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                child.kill()
+        for child in children:
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(child.pid, 0)

@@ -1,0 +1,27 @@
+"""verl's replay buffer, made to refuse a batch with failed rollouts. verl would pad it and train on."""
+
+from collections.abc import Callable
+from typing import Any
+
+from verl.trainer.ppo.v1.replay_buffer import ReplayBuffer
+
+from klrepro.errors import KlreproError
+
+_POLL_SECONDS = 0.2  # verl's 2 s would be a large part of a small model's step
+
+
+class WholeBatchBuffer(ReplayBuffer):
+    on_evaluation_batch: Callable[[Any], None]
+    """Set by the trainer. It sees each batch of dev and test answers before verl discards it."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(poll_interval=_POLL_SECONDS, **kwargs)
+
+    def sample(self, global_steps: int, partition_id: str, batch_size: int) -> tuple[Any, dict[str, Any]]:
+        batch, metrics = super().sample(global_steps=global_steps, partition_id=partition_id, batch_size=batch_size)
+        if failed := len(self.failure_keys[partition_id]):
+            stage = "The evaluation is not whole" if partition_id == "val" else "No update was made"
+            raise KlreproError(f"Rollouts failed for {failed} of {batch_size} prompts at step {global_steps}. {stage}.")
+        if partition_id == "val":
+            self.on_evaluation_batch(batch)
+        return batch, metrics

@@ -1,0 +1,30 @@
+"""The Ray actor in which the trainer lives. verl's own accepts only trainers from its registry."""
+
+from typing import Any
+
+import ray
+from omegaconf import DictConfig
+
+
+@ray.remote(num_cpus=1)
+class Runner:
+    def run(self, config: DictConfig) -> None:
+        import transfer_queue as tq
+        from verl.trainer.ppo.v1 import AgentLoopManagerTQ
+        from verl.utils.logging_utils import configure_verl_logging
+
+        from klrepro.train.trainer import RecordingTrainer
+
+        configure_verl_logging()
+        config.transfer_queue.enable = True
+        tq.init(config.transfer_queue)
+        trainer: Any = RecordingTrainer(config)
+        trainer.init()
+        agent_loops = AgentLoopManagerTQ.create(
+            config=config,
+            llm_client=trainer.get_llm_client(),
+            teacher_client=trainer.get_teacher_client(),
+            reward_loop_worker_handles=trainer.get_reward_handles(),
+        )
+        trainer.fit(agent_loops)
+        trainer.logger.finish()

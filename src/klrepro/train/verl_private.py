@@ -1,0 +1,47 @@
+"""Every use of a private name of verl. tests/test_verl_private.py fails when verl changes one."""
+
+from collections.abc import Callable
+from typing import Any
+
+
+def register_rollout(name: str, class_path: str) -> None:
+    from verl.workers.rollout.base import _ROLLOUT_REGISTRY
+
+    _ROLLOUT_REGISTRY[name, "async"] = class_path
+
+
+def set_server(replica: Any, handle: Any, address: str) -> None:
+    replica._server_handle, replica._server_address = handle, address
+
+
+class WorkerChoice:
+    """For a trainer: `choose_workers` runs once verl has mapped its roles to worker classes."""
+
+    choose_workers: Callable[[], None]
+
+    def _init_resource_pool_mgr(self) -> None:
+        super()._init_resource_pool_mgr()  # type: ignore[misc]
+        self.choose_workers()
+
+
+class ModuleLoading:
+    """For an FSDP engine: `load_module` takes the place of verl's loader."""
+
+    load_module: Callable[[], Any]
+
+    def _build_module(self) -> Any:
+        return self.load_module()
+
+
+class NoReferenceOffload:
+    """For an FSDP engine: verl offloads a forward-only model to pinned memory, which needs a GPU."""
+
+    engine_config: Any
+
+    def _build_fsdp_module(self, module: Any) -> Any:
+        forward_only = self.engine_config.forward_only
+        object.__setattr__(self.engine_config, "forward_only", False)  # the config is frozen
+        try:
+            return super()._build_fsdp_module(module)  # type: ignore[misc]
+        finally:
+            object.__setattr__(self.engine_config, "forward_only", forward_only)
