@@ -53,6 +53,7 @@ def reproduce(
     """Prepare the data, train every arm and write the report, in the current folder."""
     import importlib.util
 
+    from klrepro.files import write_json
     from klrepro.paths import WORKFLOW_ROOT
 
     if not importlib.util.find_spec("snakemake"):
@@ -60,9 +61,10 @@ def reproduce(
     texts = {"study": study, "arms": arms, "gsm8k": gsm8k, "model": model, "scratch": scratch, "results": results}
     config: dict[str, Any] = {key: str(value) for key, value in texts.items() if value is not None}
     config |= {"set": assignments or []} | ({} if seeds is None else {"seeds": seeds})
-    # Snakemake reads each value as YAML. As JSON, every one arrives as it was typed.
-    pairs = [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in config.items()]
-    workflow = ["--snakefile", str(WORKFLOW_ROOT / "Snakefile"), "--cores", "all", "reproduce", "--config", *pairs]
+    # In a file, because --config would guess at types, and read a folder named 1.10 as 1.1.
+    config_file = Path(".snakemake/klrepro-config.json")
+    write_json(config_file, config)
+    workflow = ["reproduce", "--cores=all", f"--snakefile={WORKFLOW_ROOT / 'Snakefile'}", f"--configfile={config_file}"]
     os.execv(sys.executable, [sys.executable, "-m", "snakemake", *workflow])
 
 

@@ -1,5 +1,6 @@
 """Where the workflow's own files are, and where a study's files go."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,6 +19,11 @@ class Folders:
     results: Path = Path("results")
     scratch: Path = Path("scratch")
     gsm8k: Path | None = None
+
+
+def user_path(text: str) -> Path:
+    """The shell does not expand the ~ in KEY=~/path. An unknown user's name is left as it is."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111
 
 
 def run_folder(arm: str, seed: int | str) -> Path:

@@ -1,6 +1,5 @@
 """What the user asked of the workflow, as given to `snakemake --config`."""
 
-import os
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from klrepro.errors import InputError, unknown_name
-from klrepro.paths import Folders
+from klrepro.paths import Folders, user_path
 from klrepro.recipe.load import flatten, parse_settings
 
 _FOLDER_KEYS = ("gsm8k", "scratch", "results")
@@ -47,7 +46,7 @@ def _settings(given: Any) -> dict[str, Any]:
 
 
 def _folder(key: str, value: Any) -> Path:
-    folder = Path(os.path.expanduser(str(value)))  # noqa: PTH111  (Path.expanduser raises on an unknown user)
+    folder = user_path(str(value))
     if key != "gsm8k" and {"{", "}"} & set(str(folder)):
         raise InputError(f"{key}={value}: Snakemake reads braces in a path as wildcards. Choose another folder.")
     if key != "gsm8k" and not next(path for path in (folder, *folder.parents) if path.exists()).is_dir():

@@ -58,6 +58,11 @@ def read_runs(study_folder: Path) -> list[RunResult]:
     return sorted(runs, key=lambda run: _place(run.manifest))
 
 
+def representative(runs: list[RunResult]) -> Manifest:
+    """Finished runs share their model and problems. An unfinished one may be left from other settings."""
+    return min((run.manifest for run in runs), key=lambda manifest: manifest.status == "unfinished")
+
+
 def average_arms(runs: list[RunResult], confidence: float) -> list[ArmResult]:
     by_arm = defaultdict(list)
     for run in runs:

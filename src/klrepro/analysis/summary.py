@@ -4,14 +4,14 @@ from dataclasses import asdict
 from typing import Any
 
 from klrepro.analysis.protocol import Protocol
-from klrepro.analysis.results import RunResult, average_arms
+from klrepro.analysis.results import RunResult, average_arms, representative
 from klrepro.analysis.verdicts import judge_claims
 from klrepro.record import FORMAT
 from klrepro.scoring import SCORER_VERSION
 
 
 def summarise(runs: list[RunResult], protocol: Protocol) -> dict[str, Any]:
-    first = runs[0].manifest
+    first = representative(runs)
     return {
         "format": FORMAT,
         "study": first.study,

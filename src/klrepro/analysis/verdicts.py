@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from klrepro.analysis.protocol import Accuracy, Protocol
-from klrepro.analysis.results import RunResult, average_arms
+from klrepro.analysis.results import RunResult, average_arms, representative
 
 Verdict = Literal["reproduced", "not reproduced", "inconclusive", "not tested"]
 
@@ -47,7 +47,7 @@ def _compare(low: float, high: float, floor: float, ceiling: float) -> Verdict:
 
 
 def _why_not_tested(runs: list[RunResult], claim: Accuracy) -> str | None:
-    any_run = runs[0].manifest
+    any_run = representative(runs)
     if (any_run.study, any_run.model.name, any_run.dataset.name) != (claim.study, claim.model, claim.dataset):
         return (
             f"The claim is about {claim.model} on {claim.dataset}, in the study '{claim.study}'. "

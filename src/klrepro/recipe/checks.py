@@ -16,6 +16,9 @@ def check_recipe(recipe: Recipe, verl: VerlConfig) -> None:
     for split, available in _SPLIT_SIZES[recipe.data.name].items():
         if getattr(recipe.data, split) > available:
             raise InputError(f"data.{split} can be at most {available}, the size of that split of {recipe.data.name}.")
+    for section, key in (("trainer", "save_freq"), ("critic", "enable")):
+        if verl[section][key] is None:
+            raise InputError(f"verl.{section}.{key} needs a value.")
     _check_sizes(recipe, verl)
     _check_kl(recipe, verl)
 

@@ -3,6 +3,7 @@
 import copy
 import functools
 import importlib.util
+import math
 from pathlib import Path
 from typing import Any, cast
 
@@ -66,12 +67,21 @@ def _check_overrides(config: DictConfig, overrides: Settings) -> None:
         if name == key and key not in current:
             message = unknown_name("key", f"verl.{key}", [f"verl.{known}" for known in current])
             raise InputError(f"{message} To add a key that verl's YAML does not list, write +verl.{key}.")
+        if name not in current and _would_replace_others(name, current):
+            raise InputError(f"verl.{name} would replace other settings. Name a single key.")
+        if isinstance(value, float) and not math.isfinite(value):
+            raise InputError(f"verl.{name} must be finite.")
         expected, given = _kind(current.get(name)), _kind(value)
         is_reference = isinstance(value, str) and value.startswith("${")
         if expected and given and expected != given and not is_reference:
             raise InputError(f"verl.{name} takes {expected}, not {value!r}.")
         if name == "data.train_batch_size" and not (isinstance(value, int) and value > 0):
             raise InputError(f"verl.{name} takes a whole number above 0, not {value!r}.")
+
+
+def _would_replace_others(name: str, current: Settings) -> bool:
+    holds_others = any(key.startswith(f"{name}.") for key in current)
+    return holds_others or any(name.startswith(f"{key}.") and _kind(value) for key, value in current.items())
 
 
 def _kind(value: Any) -> str | None:

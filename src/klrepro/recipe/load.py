@@ -50,8 +50,10 @@ def load_recipe(study: Study, arm: str, settings: Mapping[str, Any]) -> Recipe:
     recipe = _validate(Recipe, read_yaml(base), str(base))
     # Validating after every layer lets an error name the layer that caused it.
     for source, layer in layers:
-        values = recipe.model_dump()
-        for key, value in flatten(layer):
+        values, assignments = recipe.model_dump(), dict(flatten(layer))
+        if assignments.get("model.name", recipe.model.name) != recipe.model.name:
+            values["model"]["revision"] = "main"  # a pinned commit belongs to the model that it was pinned for
+        for key, value in assignments.items():
             _assign(values, key, value, source)
         recipe = _validate(Recipe, values, source)
     return recipe
@@ -59,15 +61,15 @@ def load_recipe(study: Study, arm: str, settings: Mapping[str, Any]) -> Recipe:
 
 def flatten(nested: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in nested.items():
-        if isinstance(value, Mapping):
+        if isinstance(value, Mapping) and value:
             yield from flatten(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
 
 
 def differing_keys(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
-    before, after, absent = dict(flatten(old)), dict(flatten(new)), object()
-    return sorted(key for key in before | after if before.get(key, absent) != after.get(key, absent))
+    before, after = dict(flatten(old)), dict(flatten(new))
+    return sorted(key for key in before | after if before.get(key, {}) != after.get(key, {}))
 
 
 def _find(kind: str, name: str, folder: Path) -> Path:
@@ -82,6 +84,8 @@ def _assign(values: dict[str, Any], key: str, value: Any, source: str) -> None:
     if section == "verl" and rest:
         values["verl"]["+" * key.startswith("+") + rest] = value
         return
+    if value == {} and isinstance(values.get(key), dict):
+        return  # a section with nothing in it
     known = [name for name, _ in flatten(values)]
     if key not in known:
         inside = [name for name in known if key in name.split(".")]

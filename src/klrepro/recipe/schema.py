@@ -6,6 +6,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from klrepro.paths import user_path
+
 Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
@@ -28,7 +30,7 @@ class Model(Section):
 
     def local_folder(self) -> Path | None:
         """The model's folder, if its name is a path and not a hub name."""
-        path = Path(self.name).expanduser()
+        path = user_path(self.name)
         is_path = self.name != MINI_MODEL and (path.is_dir() or self.name.startswith(("/", ".", "~")))
         return path.resolve() if is_path else None
 

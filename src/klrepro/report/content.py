@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from klrepro.analysis.protocol import Protocol
-from klrepro.analysis.results import ArmResult, RunResult, average_arms
+from klrepro.analysis.results import ArmResult, RunResult, average_arms, representative
 from klrepro.analysis.verdicts import Claim, judge_claims
 from klrepro.report.figures import accuracy_figure, kl_figure
 from klrepro.terminal import duration
@@ -27,7 +27,7 @@ class Report:
 
 
 def build_report(runs: list[RunResult], protocol: Protocol) -> Report:
-    first, claims = runs[0].manifest, judge_claims(runs, protocol)
+    first, claims = representative(runs), judge_claims(runs, protocol)
     arms = average_arms(runs, protocol.confidence)
     sections = [
         _accuracy(runs, arms, protocol.confidence),
@@ -52,7 +52,7 @@ def _finding(runs: list[RunResult], accuracy: Claim, protocol: Protocol) -> str:
 
 def _accuracy(runs: list[RunResult], arms: list[ArmResult], confidence: float) -> Section:
     text = (
-        f"Greedy, zero-shot answers to {runs[0].manifest.problems['test']:,} test problems, before training and after "
+        f"Greedy, zero-shot answers to {representative(runs).problems['test']:,} test problems, before training and after "
         "the last epoch. Strict is verl's rule and the reward: the answer must follow '#### '. Lenient takes the "
         "final answer in any form, so a gain in strict alone is a gain in format. "
         f"Bands and brackets are {confidence:.0%} intervals over problems and, where an arm has more than one, seeds."

@@ -69,17 +69,27 @@ def driver_environment(run: Run, machine: Machine, folder: Path) -> dict[str, st
     environment |= isolation_environment(folder) | {
         "TMPDIR": str(folder),
         "HF_DATASETS_CACHE": str(folder / "datasets"),
-        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # nvidia-smi's order, in which the cards were chosen
-        "CUDA_VISIBLE_DEVICES": ",".join(gpu.index for gpu in machine.gpus_for(needs)),
         "PYTHONUNBUFFERED": "1",
         "RAY_COLOR_PREFIX": "0",
     }
-    if needs.device == "cuda":
-        return environment | _thread_limits(min(threads, _MAX_THREADS_BESIDE_GPUS))
-    # Ray hands its logical GPUs out of this list, so it must not be empty; the plug-ins use none of them.
-    del environment["CUDA_VISIBLE_DEVICES"]
-    plug_ins = ",".join(filter(None, ["klrepro.cpu.plugin", environment.get("VERL_USE_EXTERNAL_MODULES")]))
-    return environment | _thread_limits(threads) | {"VERL_USE_EXTERNAL_MODULES": plug_ins, "TQ_NUM_THREADS": "1"}
+    if needs.device == "cpu":
+        return environment | _thread_limits(threads) | _cpu_variables(needs.ranks)
+    cards = {
+        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # nvidia-smi's order, in which the cards were chosen
+        "CUDA_VISIBLE_DEVICES": ",".join(gpu.index for gpu in machine.gpus_for(needs)),
+    }
+    return environment | _thread_limits(min(threads, _MAX_THREADS_BESIDE_GPUS)) | cards
+
+
+def _cpu_variables(ranks: int) -> dict[str, str]:
+    plug_ins = filter(None, ["klrepro.cpu.plugin", os.environ.get("VERL_USE_EXTERNAL_MODULES")])
+    return {
+        "VERL_USE_EXTERNAL_MODULES": ",".join(plug_ins),
+        # Ray names its logical GPUs from this list. Negative numbers keep any real ones out of sight.
+        "CUDA_VISIBLE_DEVICES": ",".join(str(-1 - rank) for rank in range(ranks)),
+        "VERL_DISABLE_FLASH_ATTN_CE": "1",  # where flash-attn is installed, verl would call its GPU kernel
+        "TQ_NUM_THREADS": "1",
+    }
 
 
 def _thread_limits(threads: int) -> dict[str, str]:

@@ -6,7 +6,6 @@ import os
 import signal
 import subprocess
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from types import FrameType
 from typing import IO
 
@@ -21,7 +20,7 @@ _libc = ctypes.CDLL(None)
 
 @contextlib.contextmanager
 def contained(
-    command: Sequence[str], environment: Mapping[str, str], folder: Path, log: IO[bytes]
+    command: Sequence[str], environment: Mapping[str, str], log: IO[bytes]
 ) -> Iterator[subprocess.Popen[bytes]]:
     """Within the block, SIGTERM and SIGHUP act as Ctrl-C does. Start no other process there."""
     # Ray's workers leave their process group and can be orphaned. A subreaper inherits them, so they stay findable.
@@ -35,7 +34,6 @@ def contained(
         yield subprocess.Popen(
             command,
             env=environment,
-            cwd=folder,
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=subprocess.STDOUT,

@@ -1,21 +1,32 @@
 """verl's replay buffer, made to refuse a batch with failed rollouts. verl would pad it and train on."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import ray
 from verl.trainer.ppo.v1.replay_buffer import ReplayBuffer
 
 from klrepro.errors import KlreproError
+from klrepro.train.verl_private import Polling
 
 _POLL_SECONDS = 0.2  # verl's 2 s would be a large part of a small model's step
 
 
-class WholeBatchBuffer(ReplayBuffer):
+class WholeBatchBuffer(Polling, ReplayBuffer):
     on_evaluation_batch: Callable[[Any], None]
     """Set by the trainer. It sees each batch of dev and test answers before verl discards it."""
+    producers: Sequence[Any] = ()
+    """Set by the trainer: the Ray actors that fill the buffer."""
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(poll_interval=_POLL_SECONDS, **kwargs)
+
+    def while_waiting(self) -> None:
+        """If one of them dies, verl waits for its rollouts for ever."""
+        try:
+            ray.get([producer.__ray_ready__.remote() for producer in self.producers])
+        except ray.exceptions.RayActorError as error:
+            raise KlreproError("A rollout worker died, so its batch cannot be completed.") from error
 
     def sample(self, global_steps: int, partition_id: str, batch_size: int) -> tuple[Any, dict[str, Any]]:
         batch, metrics = super().sample(global_steps=global_steps, partition_id=partition_id, batch_size=batch_size)

@@ -114,7 +114,7 @@ def _set_aside_unfinished(record: RunRecord, scratch: Path) -> None:
 
 def _watch_driver(folder: Path, environment: dict[str, str], log: Path, progress: Progress) -> None:
     command = [sys.executable, "-m", "klrepro.train.driver", str(folder)]
-    with log.open("ab") as output, contained(command, environment, log.parent, output) as driver:
+    with log.open("ab") as output, contained(command, environment, output) as driver:
         while driver.returncode is None:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 driver.wait(_POLL_SECONDS)

@@ -45,6 +45,10 @@ class RecordingTrainer(WorkerChoice, PPOTrainerSync):
         self.evaluations = EvaluationRecorder(self.record, Path(self.config.klrepro.data), self.tokenizer)
         self.replay_buffer.on_evaluation_batch = self.evaluations.collect
 
+    def fit(self, agent_loop_manager: Any) -> None:
+        self.replay_buffer.producers = agent_loop_manager.agent_loop_workers
+        super().fit(agent_loop_manager)
+
     def on_train_begin(self) -> None:
         self.logger.logger["record"] = self  # one more backend of verl's tracker, which calls `log`
 

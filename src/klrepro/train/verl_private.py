@@ -24,6 +24,16 @@ class WorkerChoice:
         self.choose_workers()
 
 
+class Polling:
+    """For a replay buffer: `while_waiting` runs each time that it finds its batch not yet ready."""
+
+    while_waiting: Callable[[], None]
+
+    def _wait_for_next_poll(self, *args: Any) -> Any:
+        self.while_waiting()
+        return super()._wait_for_next_poll(*args)  # type: ignore[misc]
+
+
 class ModuleLoading:
     """For an FSDP engine: `load_module` takes the place of verl's loader."""
 

@@ -1,0 +1,22 @@
+"""Loaded by every Python process of a tested command: blocks any contact beyond loopback, and writes it down."""
+
+import os
+import sys
+
+_LOCAL = ("localhost", "127.0.0.1", "::1", "0.0.0.0", "::", "", None)
+
+
+def _watch(event, arguments):
+    if event in ("socket.connect", "socket.sendto") and isinstance(arguments[1], tuple):
+        host = arguments[1][0]
+    elif event in ("socket.getaddrinfo", "socket.gethostbyname"):
+        host = arguments[0]
+    else:
+        return
+    if host not in _LOCAL and host != os.uname().nodename:
+        with open(os.environ["KLREPRO_TEST_CONTACTS"], "a") as contacts:  # noqa: PTH123
+            contacts.write(f"{host}\n")
+        raise OSError(f"the tests allow no contact with {host}")
+
+
+sys.addaudithook(_watch)

@@ -1,0 +1,75 @@
+"""The commands, up to the point where they would train."""
+
+import json
+
+import pytest
+
+from records import write_record
+
+
+def test_plan_resolves_all_of_paper_offline(workspace):
+    plan = json.loads(workspace.klrepro("plan", "paper", "--json").stdout)
+    expected = [(arm, seed, 140) for seed in (1, 2, 3) for arm in ("kl_ppo", "no_kl", "grpo")]
+    assert [(run["arm"], run["seed"], run["steps"]) for run in plan["runs"]] == expected
+    assert plan["runs"][0]["verl"]["actor_rollout_ref"]["rollout"]["response_length"] == 1024
+    assert "${" not in json.dumps(plan)
+    assert plan["estimate"]["gpu_hours"] == pytest.approx(8 * 140 * 3 * (38 + 38 + 162.5) / 3600, abs=0.1)
+    assert workspace.contacts() == []
+
+
+def test_plan_prints_a_line_for_each_run(workspace):
+    assert (
+        "verl_baseline  seed 1  15 epochs  420 steps" in workspace.klrepro("plan", "origin", "--set", "seeds=1").stdout
+    )
+
+
+def test_bad_input_is_a_message_and_exit_2(workspace):
+    done = workspace.klrepro("plan", "papr", "--json")
+    assert (done.returncode, done.stdout, done.stderr) == (
+        2,
+        "",
+        "error: Unknown study 'papr'. Did you mean 'paper'?\n",
+    )
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (["study=paper"], "needs 8 GPUs of 80 GB"),
+        (["sudy=mini"], "Did you mean 'study'?"),
+        (["seeds=two"], "seeds: Input should be a valid integer"),
+        (["set=epochs=2 actor.rl=1"], "Did you mean 'actor.lr'?"),
+        (["study=pilot", "gsm8k=nowhere"], "gsm8k=nowhere is not a folder"),
+        (["model=./nowhere"], "does not exist"),
+        (["results=a{b}"], "braces"),
+        (["scratch=terminal.txt/x"], "is not a folder"),
+    ],
+)
+def test_what_cannot_run_is_refused_before_any_job(workspace, config, message):
+    outcome = workspace.reproduce(*config)
+    assert (outcome.exit_code, message in outcome.output, "Traceback" in outcome.output) == (2, True, False)
+    assert not {"results", "data", "scratch"} & {path.name for path in workspace.folder.iterdir()}
+
+
+def test_klrepro_reproduce_passes_values_on_as_typed(workspace):
+    done = workspace.klrepro("reproduce", "pilot", "--gsm8k", "1.10", "--set", "model.stop_tokens=[a, b]")
+    assert done.returncode == 2
+    assert "gsm8k=1.10 is not a folder" in done.stderr
+
+
+def test_without_network_or_folder_the_error_says_how_to_supply_gsm8k(workspace):
+    workspace.environment |= {"HF_HUB_OFFLINE": "1", "HF_HOME": str(workspace.folder / "empty")}
+    outcome = workspace.reproduce("study=pilot")
+    assert outcome.exit_code == 2
+    assert "Pass gsm8k=DIR" in outcome.output.splitlines()[-1]
+    assert "Traceback" not in outcome.output
+
+
+def test_a_changed_recipe_never_replaces_or_joins_a_finished_run(workspace):
+    write_record(workspace.folder / "results")
+    before = workspace.modification_times()
+    for arm in ("kl_ppo", "grpo"):
+        outcome = workspace.reproduce("study=mini", f"arms={arm}", "set=actor.lr=0.5")
+        assert outcome.exit_code == 2
+        assert "differs in: actor.lr" in outcome.output
+    assert workspace.modification_times() == before

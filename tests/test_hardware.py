@@ -1,0 +1,56 @@
+import os
+
+import pytest
+
+from klrepro.errors import InputError
+from klrepro.hardware import Gpu, Machine, detect_machine
+from klrepro.recipe.choice import choose_study
+from workspace import write_program
+
+
+def machine(count, gibibytes=79.2, capability=9.0, memory_gb=1000):
+    gpus = [Gpu(str(index), f"GPU-{index}", "a card", gibibytes * 2**30 / 1e9, capability) for index in range(count)]
+    return Machine(tuple(gpus), 64, memory_gb)
+
+
+@pytest.mark.parametrize(
+    ("has", "study"),
+    [
+        (machine(8), "paper"),
+        (machine(7), "origin"),
+        (machine(8, gibibytes=40), "origin"),
+        (machine(8, memory_gb=128), "origin"),
+        (machine(1, gibibytes=22.5), "origin"),
+        (machine(1, gibibytes=16), "mini"),
+        (machine(8, gibibytes=32, capability=7.0), "mini"),
+        (machine(0), "mini"),
+    ],
+)
+def test_the_largest_study_that_fits_is_chosen(has, study):
+    chosen, reason = choose_study(None, {}, has)
+    assert chosen == study
+    assert has.describe() in reason
+    assert ("'paper' needs 8 GPUs of 80 GB" in reason) == (study != "paper")
+
+
+def test_a_study_that_does_not_fit_is_refused_with_what_would():
+    with pytest.raises(
+        InputError, match=r"(?s)needs 8 GPUs of 80 GB.* 2 x a card.*study=origin, study=pilot, study=mini"
+    ):
+        choose_study("paper", {}, machine(2))
+
+
+@pytest.mark.parametrize(
+    ("visible", "indices"),
+    [(None, "012"), ("", ""), ("2,0", "20"), ("GPU-bb", "1"), ("1,-1,2", "1"), ("7", "")],
+)
+def test_gpus_are_those_that_cuda_would_show(tmp_path, monkeypatch, visible, indices):
+    cards = [f"{index}, GPU-{uuid}, NVIDIA H100, 81559, 9.0" for index, uuid in enumerate(["aa1", "bb2", "cc3"])]
+    write_program(tmp_path / "nvidia-smi", "\n".join(f"echo '{line}'" for line in [*cards, "WARNING: infoROM"]))
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    if visible is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    gpus = detect_machine().gpus
+    assert "".join(gpu.index for gpu in gpus) == indices
+    assert all(gpu.memory_gb == pytest.approx(85.5, abs=0.1) for gpu in gpus)

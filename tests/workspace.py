@@ -1,0 +1,110 @@
+"""Runs klrepro as a user would, in a folder of its own, and watches what its processes do."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+
+ROOT = Path(__file__).parents[1]
+PROBES = ROOT / "tests/probes"
+SNAKEMAKE = [sys.executable, "-m", "snakemake", "--snakefile", str(ROOT / "Snakefile"), "--cores", "all"]
+HANG_SECONDS = 1800
+
+
+@dataclass
+class Outcome:
+    exit_code: int = None
+    output: str = ""
+    processes: set = field(default_factory=set)
+    listening_on: set = field(default_factory=set)
+
+    def survivors(self):
+        alive = []
+        for process in self.processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                    alive.append(process)
+        return alive
+
+
+class Workspace:
+    def __init__(self, folder):
+        self.folder = folder
+        self.environment = os.environ | {
+            "CUDA_VISIBLE_DEVICES": "",
+            "PYTHONPATH": str(PROBES),
+            "KLREPRO_TEST_CONTACTS": str(folder / "contacts.txt"),
+            "KLREPRO_TEST_NOTES": str(folder / "notes.jsonl"),
+            "VERL_USE_EXTERNAL_MODULES": "training_probe",
+        }
+
+    def klrepro(self, *arguments):
+        command = [sys.executable, "-m", "klrepro", *map(str, arguments)]
+        return subprocess.run(command, cwd=self.folder, env=self.environment, capture_output=True, text=True)
+
+    def reproduce(self, *config, flags=(), interrupt_at=None):
+        """`interrupt_at` is the terminal text on which to press Ctrl-C."""
+        command = [*SNAKEMAKE, *flags, "reproduce", *(["--config", *config] if config else [])]
+        terminal, outcome, deadline = self.folder / "terminal.txt", Outcome(), time.monotonic() + HANG_SECONDS
+        with terminal.open("w") as output:
+            process = psutil.Popen(
+                command,
+                cwd=self.folder,
+                env=self.environment,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # background jobs ignore it
+            )
+        try:
+            while process.poll() is None:
+                assert time.monotonic() < deadline, terminal.read_text()
+                _observe(process, outcome)
+                if interrupt_at and interrupt_at in terminal.read_text():
+                    os.killpg(process.pid, signal.SIGINT)
+                    interrupt_at = None
+                time.sleep(0.5)
+        finally:
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL)
+        outcome.exit_code, outcome.output = process.returncode, terminal.read_text()
+        return outcome
+
+    def contacts(self):
+        """Hosts beyond loopback that any process tried to reach."""
+        path = self.folder / "contacts.txt"
+        return path.read_text().split() if path.exists() else []
+
+    def notes(self, key):
+        lines = map(json.loads, (self.folder / "notes.jsonl").read_text().splitlines())
+        return [line[key] for line in lines if key in line]
+
+    def summary(self, study):
+        return json.loads((self.folder / "results" / study / "summary.json").read_text())
+
+    def modification_times(self):
+        return {path: path.stat().st_mtime_ns for path in (self.folder / "results").rglob("*") if path.is_file()}
+
+
+def _observe(root, outcome):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        outcome.processes |= set(root.children(recursive=True))
+    ours = {process.pid for process in outcome.processes}
+    outcome.listening_on |= {
+        connection.laddr.ip
+        for connection in psutil.net_connections("tcp")
+        if connection.status == psutil.CONN_LISTEN and connection.pid in ours
+    }
+
+
+def write_program(path, script):
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(f"#!/bin/sh\n{script}\n")
+    path.chmod(0o755)
