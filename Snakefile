@@ -19,5 +19,9 @@ include: "recipes/train.smk"
 include: "eval/report.smk"
 
 
+onstart:
+    logger.addFilter(study.is_worth_showing)
+
+
 onerror:
-    study.exit_with_cause()
+    study.exit_as_the_job_did()

@@ -5,7 +5,10 @@ import time
 
 import psutil
 import pytest
+from ray.core.generated.common_pb2 import ActorDiedErrorContext
+from ray.exceptions import ActorDiedError, RayTaskError
 
+from klrepro.train.driver import describe
 from klrepro.train.local_ray import start_local_ray
 from klrepro.train.processes import contained
 
@@ -41,3 +44,12 @@ def test_ray_is_never_started_without_its_isolation(tmp_path, monkeypatch):
     monkeypatch.setattr("ray.init", lambda **_: pytest.fail("Ray was started"))
     with pytest.raises(RuntimeError, match="isolation_environment"):
         start_local_ray(tmp_path, 1, {"env_vars": {}})
+
+
+def test_the_cause_of_a_failure_is_found_inside_rays_wrappers():
+    error = RayTaskError("run", "Traceback ...\nValueError: no such layer\n", ValueError("no such layer"), "worker")
+    assert describe(RayTaskError("run", "...", error, "runner").as_instanceof_cause()) == "ValueError: no such layer"
+    assert describe(ActorDiedError(error)) == "A worker could not start. ValueError: no such layer"
+    assert "The worker WorkerDict died" in describe(
+        ActorDiedError(ActorDiedErrorContext(class_name="WorkerDict", actor_id=b"0" * 16))
+    )

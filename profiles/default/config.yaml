@@ -1,5 +1,5 @@
-# The jobs report their own progress.
-quiet: [all]
+# The jobs report their own progress. Not 'all', which would hide Snakemake's errors too.
+quiet: [rules, host, reason, progress]
 # Not params: they carry folders, which change no result. A changed recipe is refused before any job starts.
 rerun-triggers: [mtime, input]
 rerun-incomplete: true

@@ -10,10 +10,10 @@ from pathlib import Path
 from klrepro.data.models import prepare_model
 from klrepro.data.prepare import prepare_data
 from klrepro.errors import KlreproError, brief
-from klrepro.files import write_json
+from klrepro.files import write_atomically
 from klrepro.recipe.plan import data_folder
 from klrepro.record.store import RunRecord
-from klrepro.terminal import errors_as_messages, say
+from klrepro.terminal import INTERRUPTED, errors_as_messages, say
 from klrepro.train.supervisor import train_run
 from klrepro.workflow import Workflow, plan_workflow
 
@@ -60,11 +60,14 @@ def main() -> None:
         workflow = plan_workflow(options.config)
         try:
             _JOBS[options.job](workflow, *options.arguments)  # type: ignore[operator]
+        except KeyboardInterrupt:
+            write_atomically(workflow.failure_note, str(INTERRUPTED))
+            raise
         except Exception as error:
             failure = error if isinstance(error, KlreproError) else KlreproError(f"{brief(error)}\nSee {options.log}")
             with contextlib.suppress(OSError):  # the cause may be a full disk
                 options.log.write_text(traceback.format_exc())
-                write_json(workflow.failure_note, {"message": str(failure), "exit_code": failure.exit_code})
+                write_atomically(workflow.failure_note, str(failure.exit_code))
             raise failure from None
 
 

@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import logging
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -24,6 +25,8 @@ from klrepro.terminal import errors_as_messages, say
 
 REPORT_FILES = ("summary.json", "report.html", "report.md")
 
+_SCHEDULER_CHATTER = ("Select jobs", "Execute ", "Touching output", "Using shell", "Conda environments")
+
 
 @dataclass(frozen=True)
 class Workflow:
@@ -42,7 +45,7 @@ class Workflow:
 
     @property
     def failure_note(self) -> Path:
-        return self.logs / "failure.json"
+        return self.logs / "exit-code"
 
     @property
     def job_command(self) -> list[str]:
@@ -76,12 +79,14 @@ class Workflow:
         """Earlier in the plan is higher."""
         return self.run_markers[::-1].index(self.run_marker(arm, seed))
 
-    def exit_with_cause(self) -> None:
-        """Ends on the failed job's message and exit code, which Snakemake's own report would bury."""
+    def is_worth_showing(self, message: logging.LogRecord) -> bool:
+        """Once a job has stated the cause of its failure, Snakemake's account of the command would only bury it."""
+        return not (self.failure_note.exists() or message.getMessage().startswith(_SCHEDULER_CHATTER))
+
+    def exit_as_the_job_did(self) -> None:
+        """Snakemake would exit with 1 for bad input too."""
         if self.failure_note.exists():
-            failure = json.loads(self.failure_note.read_text())
-            say(f"\nerror: {failure['message']}")
-            raise SystemExit(failure["exit_code"])
+            raise SystemExit(int(self.failure_note.read_text()))
 
 
 def plan_workflow(config: Mapping[str, Any]) -> Workflow:

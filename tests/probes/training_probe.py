@@ -29,19 +29,18 @@ def watch_engines():
 
 
 def abort_one_rollout(at_weights_of_step):
-    from klrepro.cpu.server import GenerationServer
+    from klrepro import decoding
 
-    generate = GenerationServer.generate
+    decode, aborted = decoding.decode, []
 
-    async def aborting(server, prompt_ids, sampling_params, **others):
-        output = await generate(server, prompt_ids, sampling_params)
-        if output.extra_fields["global_steps"] == at_weights_of_step and not hasattr(server, "has_aborted"):
-            server.has_aborted = True
-            output.token_ids, output.log_probs = output.token_ids[:2], output.log_probs[:2]
-            output.stop_reason = "aborted"
-        return output
+    def aborting(model, prompts, sampling, seeds):
+        completions = decode(model, prompts, sampling, seeds)
+        if seeds[0][1] == at_weights_of_step and not aborted:
+            aborted.append(True)
+            completions[0] = decoding.Completion([40, 41], [-1.0, -1.0])
+        return completions
 
-    GenerationServer.generate = aborting
+    decoding.decode = aborting
 
 
 def die_while_rolling_out():

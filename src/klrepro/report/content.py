@@ -51,8 +51,9 @@ def _finding(runs: list[RunResult], accuracy: Claim, protocol: Protocol) -> str:
 
 
 def _accuracy(runs: list[RunResult], arms: list[ArmResult], confidence: float) -> Section:
+    problems = representative(runs).problems["test"]
     text = (
-        f"Greedy, zero-shot answers to {representative(runs).problems['test']:,} test problems, before training and after "
+        f"Greedy, zero-shot answers to {problems:,} test problems, before training and after "
         "the last epoch. Strict is verl's rule and the reward: the answer must follow '#### '. Lenient takes the "
         "final answer in any form, so a gain in strict alone is a gain in format. "
         f"Bands and brackets are {confidence:.0%} intervals over problems and, where an arm has more than one, seeds."

@@ -4,6 +4,7 @@ FOLDER is laid out by `launch`. All output is chatter for the log; the cause of 
 """
 
 import json
+import re
 import sys
 import traceback
 from pathlib import Path
@@ -36,7 +37,13 @@ def describe(error: BaseException) -> str:
     """Ray wraps a worker's exception once for every hop, and Hydra wraps a dataclass's."""
     while isinstance(inner := getattr(error, "cause", None) or _hydra_cause(error), BaseException):
         error = inner
-    return str(error) if isinstance(error, KlreproError) else brief(error)
+    if isinstance(error, KlreproError):
+        return str(error)
+    if getattr(error, "actor_init_failed", False):  # only the text of its traceback survives
+        return f"A worker could not start. {str(error).strip().splitlines()[-1]}"
+    if worker := re.search(r"actor died unexpectedly.*\s+class_name: (\S+)", str(error)):
+        return f"The worker {worker[1]} died without an error message, which most often means a lack of memory."
+    return brief(error)
 
 
 def _hydra_cause(error: BaseException) -> BaseException | None:
