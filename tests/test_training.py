@@ -4,6 +4,7 @@ import getpass
 import gzip
 import json
 import socket
+import sys
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,8 @@ CONFIG = ("arms=kl_ppo", "scratch=my scratch", SETTINGS)
 @pytest.fixture(scope="module")
 def space(tmp_path_factory):
     space = Workspace(tmp_path_factory.mktemp("a folder with spaces"))
+    (space.folder / "my venv").symlink_to(sys.prefix)
+    space.python = str(space.folder / "my venv/bin/python")
     too_long_for_a_socket = space.folder / ("t" * 80)
     too_long_for_a_socket.mkdir()
     space.environment |= {"TMPDIR": str(too_long_for_a_socket), "RAY_ADDRESS": "127.0.0.1:1"}

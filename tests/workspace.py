@@ -14,7 +14,7 @@ import psutil
 
 ROOT = Path(__file__).parents[1]
 PROBES = ROOT / "tests/probes"
-SNAKEMAKE = [sys.executable, "-m", "snakemake", "--snakefile", str(ROOT / "Snakefile"), "--cores", "all"]
+SNAKEMAKE = ["-m", "snakemake", "--snakefile", str(ROOT / "Snakefile"), "--cores", "all"]
 HANG_SECONDS = 1800
 
 
@@ -37,6 +37,7 @@ class Outcome:
 class Workspace:
     def __init__(self, folder):
         self.folder = folder
+        self.python = sys.executable
         self.environment = os.environ | {
             "CUDA_VISIBLE_DEVICES": "",
             "PYTHONPATH": str(PROBES),
@@ -46,12 +47,12 @@ class Workspace:
         }
 
     def klrepro(self, *arguments):
-        command = [sys.executable, "-m", "klrepro", *map(str, arguments)]
+        command = [self.python, "-m", "klrepro", *map(str, arguments)]
         return subprocess.run(command, cwd=self.folder, env=self.environment, capture_output=True, text=True)
 
     def reproduce(self, *config, flags=(), interrupt_at=None):
         """`interrupt_at` is the terminal text on which to press Ctrl-C."""
-        command = [*SNAKEMAKE, *flags, "reproduce", *(["--config", *config] if config else [])]
+        command = [self.python, *SNAKEMAKE, *flags, "reproduce", *(["--config", *config] if config else [])]
         terminal, outcome, deadline = self.folder / "terminal.txt", Outcome(), time.monotonic() + HANG_SECONDS
         with terminal.open("w") as output:
             process = psutil.Popen(

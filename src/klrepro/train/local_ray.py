@@ -7,6 +7,8 @@ address that is not a URL. Workers keep the user's real home, for model caches a
 
 import os
 import secrets
+import shlex
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +48,10 @@ def start_local_ray(folder: Path, ranks: int, runtime_env: dict[str, Any]) -> No
     private_home.mkdir()
     (private_home / "ray_bootstrap_config.yaml").write_text("{}\n")
     (folder / "token").write_text(secrets.token_hex(32))
+    for_workers = {
+        "env_vars": runtime_env["env_vars"] | {"HOME": home},
+        "py_executable": shlex.quote(sys.executable),  # Ray hands the path to a shell as it is, spaces and all
+    }
     os.environ["HOME"] = str(private_home)
     try:
         ray.init(
@@ -53,7 +59,7 @@ def start_local_ray(folder: Path, ranks: int, runtime_env: dict[str, Any]) -> No
             num_gpus=ranks,  # logical on a CPU: verl counts its ranks in nothing else
             num_cpus=_CPUS_PER_RANK * ranks + _SPARE_CPUS,
             include_dashboard=False,
-            runtime_env=runtime_env | {"env_vars": runtime_env["env_vars"] | {"HOME": home}},
+            runtime_env=runtime_env | for_workers,
             _node_ip_address=LOOPBACK,
             _temp_dir=str(folder / "ray"),
         )
