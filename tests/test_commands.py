@@ -23,6 +23,11 @@ def test_plan_prints_a_line_for_each_run(workspace):
     )
 
 
+def test_plan_prints_a_name_that_the_locale_lacks(workspace):
+    workspace.environment["PYTHONIOENCODING"] = "ascii"
+    assert "Model: a/caf\\xe9" in workspace.klrepro("plan", "mini", "--set", "model.name=a/caf\xe9").stdout
+
+
 def test_bad_input_is_a_message_and_exit_2(workspace):
     done = workspace.klrepro("plan", "papr", "--json")
     assert (done.returncode, done.stdout, done.stderr) == (

@@ -4,18 +4,29 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from transformers import Qwen2Config, Qwen2ForCausalLM
 
 from klrepro.decoding import Sampling, decode
+from klrepro.kv_cache import GROUPED_ATTENTION
 
 PROMPTS = [[5, 6, 7, 8, 9, 10], [11], [12, 13, 14]]
 
 
-def test_greedy_answers_are_those_of_transformers(untrained_model):
-    endless = decode(untrained_model, PROMPTS, Sampling(12, ()))
-    stop = endless[1].token_ids[3]  # makes a row leave the batch early
-    for prompt, completion in zip(PROMPTS, decode(untrained_model, PROMPTS, Sampling(12, [stop])), strict=True):
-        alone = untrained_model.generate(torch.tensor([prompt]), max_new_tokens=12, do_sample=False, eos_token_id=stop)
-        assert completion.token_ids == alone[0, len(prompt) :].tolist()
+@pytest.mark.parametrize("attention", ["sdpa", GROUPED_ATTENTION])
+@pytest.mark.parametrize("window", [{}, {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}])
+def test_greedy_answers_are_those_of_transformers(attention, window):
+    torch.manual_seed(0)
+    shape = {"vocab_size": 64, "hidden_size": 48, "intermediate_size": 32, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 6, "num_key_value_heads": 2}
+    model = Qwen2ForCausalLM(Qwen2Config(initializer_range=0.3, **shape, **heads, **window)).eval()
+    stop = decode(model, PROMPTS, Sampling(12, ()))[1].token_ids[3]  # makes a row leave the batch early
+    expected = [
+        model.generate(torch.tensor([prompt]), max_new_tokens=12, eos_token_id=stop)[0, len(prompt) :].tolist()
+        for prompt in PROMPTS
+    ]
+    assert len({len(tokens) for tokens in expected}) > 1
+    model.set_attn_implementation(attention)
+    assert [completion.token_ids for completion in decode(model, PROMPTS, Sampling(12, [stop]))] == expected
 
 
 def test_log_probabilities_are_those_of_a_plain_forward_pass(untrained_model):

@@ -9,13 +9,13 @@ recipe:
     train: 16
     dev: 8
     test: 32
-  epochs: 2
-  batch_size: 8
+  epochs: 1
+  batch_size: 4
   micro_batch: 2
   actor:
-    mini_batch: 4
+    mini_batch: 2
   critic:
-    mini_batch: 8
+    mini_batch: 4
     max_tokens: 1024
   rollout:
     max_response_tokens: 192

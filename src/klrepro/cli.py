@@ -1,5 +1,6 @@
 """The `klrepro` command. Imports are inside the commands, so that --help is quick."""
 
+import io
 import json
 import os
 import sys
@@ -69,5 +70,7 @@ def reproduce(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for names that the locale cannot spell
     with errors_as_messages():
         app()

@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
+from klrepro.kv_cache import preallocated_cache
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -40,13 +42,12 @@ def decode(
     positions = (mask.cumsum(-1) - 1).clamp(min=0)
     streams = [np.random.default_rng(seed) for seed in seeds or [[row] for row in range(len(prompts))]]
     completions = [Completion() for _ in prompts]
-    rows, cache = list(range(len(prompts))), None
+    rows, cache = list(range(len(prompts))), preallocated_cache(model, width + sampling.max_tokens)
 
     for _ in range(sampling.max_tokens):
         output = model(
             tokens, attention_mask=mask, position_ids=positions, past_key_values=cache, use_cache=True, logits_to_keep=1
         )
-        cache = output.past_key_values
         log_probs = _log_probs(output.logits[:, -1].float(), sampling)
         chosen = _draw(log_probs, [streams[row] for row in rows]) if sampling.temperature else log_probs.argmax(-1)
         chosen_log_probs = log_probs.gather(-1, chosen[:, None])[:, 0]

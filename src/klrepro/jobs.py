@@ -34,6 +34,7 @@ def model(workflow: Workflow) -> None:
 def train(workflow: Workflow, arm: str, seed: str) -> None:
     run = next(run for run in workflow.plan.runs if (run.arm, run.seed) == (arm, int(seed)))
     if not RunRecord(workflow.results / run.folder).is_finished():
+        os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"  # the model job has done the download
         train_run(workflow.plan, run, prepare_model(run.recipe.model, say), workflow.folders)
 
 
@@ -66,7 +67,7 @@ def main() -> None:
         except Exception as error:
             failure = error if isinstance(error, KlreproError) else KlreproError(f"{brief(error)}\nSee {options.log}")
             with contextlib.suppress(OSError):  # the cause may be a full disk
-                options.log.write_text(traceback.format_exc())
+                write_atomically(options.log, traceback.format_exc())
                 write_atomically(workflow.failure_note, str(failure.exit_code))
             raise failure from None
 

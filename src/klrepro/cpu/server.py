@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM
 from verl.workers.rollout.replica import TokenOutput
 
 from klrepro.decoding import Completion, Sampling, decode
+from klrepro.kv_cache import GROUPED_ATTENTION
 
 _QUIET_SECONDS = 0.05  # a batch starts once no request has come for this long
 
@@ -27,7 +28,9 @@ class _Request:
 
 class GenerationServer:
     def __init__(self, model_folder: str, config: Any) -> None:
-        self._model = AutoModelForCausalLM.from_pretrained(model_folder, dtype=torch.float32).eval()
+        self._model = AutoModelForCausalLM.from_pretrained(
+            model_folder, dtype=torch.float32, attn_implementation=GROUPED_ATTENTION
+        ).eval()
         self._config = config
         self._step: int | None = None
         self._samples_drawn: Counter[int] = Counter()

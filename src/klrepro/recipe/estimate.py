@@ -37,7 +37,7 @@ _TIMINGS = {
     ),
 }
 _PARAMETERS = {"Qwen/Qwen2.5-7B": 7.62e9, "Qwen/Qwen2.5-0.5B-Instruct": 0.494e9}
-_PARAMETERS |= {"HuggingFaceTB/SmolLM2-135M-Instruct": 0.135e9, "mini": 0.3e6}
+_PARAMETERS |= {"HuggingFaceTB/SmolLM2-135M-Instruct": 0.135e9, "mini": 0.26e6}
 _DOWNLOAD_BYTES = 2  # bfloat16
 _CHECKPOINT_BYTES = 12  # float32 weights and Adam's two moments
 

@@ -45,7 +45,7 @@ def kl_figure(runs: list[RunResult]) -> bytes:
     for run in runs:
         kl = [float(line["actor/reward_kl_penalty"]) for line in run.metrics]
         axes.plot([line["step"] for line in run.metrics], kl, markersize=3, **styles[run.manifest.arm])
-    axes.set(xlabel="Step", ylabel="KL to the reference, per token")
+    axes.set(xlabel="Step", ylabel="KL per token")
     _tidy(axes)
     return _finish(figure, styles)
 

@@ -10,6 +10,7 @@ import traceback
 from pathlib import Path
 
 from klrepro.errors import InputError, KlreproError, brief
+from klrepro.files import write_atomically
 from klrepro.train.launch import CAUSE_FILE, CONFIG_FILE
 from klrepro.train.local_ray import start_local_ray
 
@@ -56,7 +57,7 @@ def main() -> None:
         train(folder)
     except Exception as error:
         traceback.print_exc()
-        (folder / CAUSE_FILE).write_text(describe(error))
+        write_atomically(folder / CAUSE_FILE, describe(error))
         sys.exit(error.exit_code if isinstance(error, InputError) else KlreproError.exit_code)
 
 

@@ -13,7 +13,7 @@ from klrepro.analysis.protocol import protocol_hash
 from klrepro.data.models import PreparedModel, check_prompt_lengths, load_tokenizer, stop_token_ids
 from klrepro.data.problems import EVALUATED_SPLITS, Splits, digest_of_splits, read_splits
 from klrepro.errors import InputError, KlreproError
-from klrepro.files import digest_of_value
+from klrepro.files import digest_of_value, read_text
 from klrepro.hardware import Machine, detect_machine
 from klrepro.paths import Folders
 from klrepro.recipe.plan import Plan, Run, data_folder
@@ -132,7 +132,7 @@ def _watch_driver(folder: Path, environment: dict[str, str], log: Path, progress
 
 def _cause(folder: Path, exit_code: int) -> str:
     if (folder / CAUSE_FILE).exists():
-        return (folder / CAUSE_FILE).read_text()
+        return read_text(folder / CAUSE_FILE)
     if exit_code == -signal.SIGKILL:
         return "The trainer was killed, which most often means that the machine ran out of memory."
     ending = f"signal {-exit_code}" if exit_code < 0 else f"exit code {exit_code}"
