@@ -24,4 +24,4 @@ recipe:
     device: cpu
     ranks: 1
     gpu_memory_gb: 0
-    host_memory_gb: 16
+    host_memory_gb: 20
