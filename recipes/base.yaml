@@ -11,11 +11,15 @@ data:
   dev: 305
   test: 1319
   max_prompt_tokens: 512
+  skip_remainder: false
 
 algorithm: ppo
 epochs: 20
 batch_size: 1024
 micro_batch: 32
+engine: fsdp2
+packing: true
+save_every: null
 
 actor:
   lr: 1.0e-6
@@ -26,6 +30,7 @@ critic:
   lr: 1.0e-5
   mini_batch: 512 # "overlap" 0.5; the post's 0.4 would pad every batch
   max_tokens: 16384
+  device_share: 0.0
 
 grpo:
   samples: 5
@@ -45,6 +50,22 @@ kl:
   warmup_share: 0.1
   acceleration_share: 0.1
   acceleration_scale: 0.5
+
+guard:
+  mode: enforce
+  watch: ppo_kl # healthy public runs pass 0.05 in KL to the reference within 40 steps
+  limit: 0.05
+  lr_scale: 0.1 # the post's 1e-7
+  max_rollbacks: 2
+  last_resort: stop
+
+running:
+  keep_checkpoints: false
+  tensorboard: true
+  profile_steps: []
+  start_minutes: 60
+  stall_minutes: 45
+  max_restarts: 2
 
 hardware:
   device: cuda

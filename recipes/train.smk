@@ -6,7 +6,7 @@ rule train:
     output:
         touch(study.run_marker("{arm}", "{seed}")),
     log:
-        study.logs / "{arm}-{seed}.log",
+        jobs.logs / "{arm}-{seed}.log",
     wildcard_constraints:
         arm="[^/]+",
         seed=r"\d+",
@@ -16,6 +16,6 @@ rule train:
     threads: workflow.cores
     priority: lambda wildcards: study.priority(wildcards.arm, int(wildcards.seed))
     params:
-        job=study.job_command,
+        job=jobs.command,
     shell:
         "{params.job:q} --log {log:q} train {wildcards.arm:q} {wildcards.seed}"

@@ -13,10 +13,13 @@ from verl.trainer.ppo.utils import need_critic, need_reference_policy
 from verl.utils.config import omega_conf_to_dataclass, validate_config
 
 from klrepro.hardware import Gpu, Machine
-from klrepro.recipe.load import RECIPES
 from klrepro.recipe.plan import make_plan
+from klrepro.recipe.translate import grpo_fallback
 from klrepro.train.agent_loop import StoppingAgentLoop
+from klrepro.train.ladder import LADDERS
 from klrepro.train.launch import driver_environment, launch_config
+from klrepro.train.recovery import Attempt
+from test_ladder import walk
 
 PUBLISHED = {
     "Qwen/Qwen2.5-7B": {
@@ -41,24 +44,25 @@ PUBLISHED = {
     },
 }
 STOP_IDS = [151643, 151645]
-EVERY_RUN = [
-    run for study in sorted(RECIPES.glob("studies/*.yaml")) for run in make_plan(study.stem, {"seeds": 1}).runs
-]
-GPU_RUNS = [run for run in EVERY_RUN if run.recipe.hardware.device == "cuda"]
+GPU_RUNS = {f"{study}-{run.arm}": run for study in ("paper", "origin") for run in make_plan(study, {"seeds": 1}).runs}
 
 
-@pytest.fixture(params=GPU_RUNS, ids=lambda run: f"{run.study}-{run.arm}")
+@pytest.fixture(params=GPU_RUNS)
 def run(request):
-    return request.param
+    return GPU_RUNS[request.param]
 
 
 @pytest.fixture
 def config(run, tmp_path, tokenizer):
     """What the driver would be given, with a model folder that has the published shape."""
+    return config_for(run, tmp_path, tokenizer)
+
+
+def config_for(run, tmp_path, tokenizer, recovery=None):
     shape = Qwen2Config(architectures=["Qwen2ForCausalLM"], dtype="bfloat16", **PUBLISHED[run.recipe.model.name])
     shape.save_pretrained(tmp_path / "model")
     tokenizer.save_pretrained(tmp_path / "model")
-    return OmegaConf.create(launch_config(run, STOP_IDS, tmp_path))
+    return OmegaConf.create(launch_config(run, Attempt(0, recovery or {}, run.recipe.kl), STOP_IDS, tmp_path))
 
 
 @pytest.fixture
@@ -122,6 +126,37 @@ def test_verl_accepts_the_config(run, config):
     assert omega_conf_to_dataclass(config.algorithm).kl_ctrl.target_kl == 0.02
 
 
+@pytest.mark.parametrize("sweep", ["kl_target", "overlap", "collapse", "throughput"])
+def test_verl_accepts_each_sweep_at_full_size(sweep, tmp_path, tokenizer):
+    for run in make_plan(sweep, {"base": "paper", "seeds": 1}).runs:
+        config = config_for(run, tmp_path / run.arm, tokenizer)
+        validate_config(config, use_reference_policy=True, use_critic=True)
+        actor, critic = omega_conf_to_dataclass(config.actor_rollout_ref.actor), omega_conf_to_dataclass(config.critic)
+        assert {actor.engine.strategy, critic.engine.strategy} == {run.recipe.engine}
+        assert critic.model.use_remove_padding == run.recipe.packing
+        assert config.trainer.n_gpus_per_node + config.klrepro.critic_ranks == 8
+
+
+def test_verl_accepts_nsight_for_chosen_steps(tmp_path, tokenizer):
+    (run,) = make_plan("paper", {"arms": "kl_ppo", "seeds": 1, "running.profile_steps": [2, 5]}).runs
+    config = config_for(run, tmp_path, tokenizer)
+    validate_config(config, use_reference_policy=True, use_critic=True)
+    for role in (config.actor_rollout_ref.actor, config.critic):
+        profiler = omega_conf_to_dataclass(role.profiler)
+        assert (profiler.tool, profiler.enable, profiler.all_ranks) == ("nsys", True, True)
+    assert config.global_profiler.steps == [2, 5]
+
+
+def test_verl_accepts_the_foot_of_every_ladder_and_the_fallback(tmp_path, tokenizer):
+    run = GPU_RUNS["paper-kl_ppo"]
+    for name, settings in (
+        {stage: walk(run, stage)[1] for stage in LADDERS} | {"grpo": grpo_fallback(run.recipe)}
+    ).items():
+        config = config_for(run, tmp_path / name, tokenizer, settings)
+        validate_config(config, use_reference_policy=True, use_critic=need_critic(config))
+        assert need_critic(config) == (name != "grpo")
+
+
 def test_vllm_accepts_the_engine_settings(run, server):
     from vllm import AsyncEngineArgs
 
@@ -177,7 +212,7 @@ def test_vllm_accepts_the_sampling_settings(run, config, server, tokenizer, temp
 def test_a_gpu_run_takes_only_cards_that_fit_and_loads_no_cpu_plug_in(tmp_path, monkeypatch):
     monkeypatch.delenv("VERL_USE_EXTERNAL_MODULES", raising=False)
     cards = tuple(Gpu(str(index), "", "a card", memory, 9.0) for index, memory in enumerate([8, 85, 85]))
-    run = next(run for run in GPU_RUNS if run.study == "origin")
+    run = GPU_RUNS["origin-kl_ppo"]
     environment = driver_environment(run, Machine(cards, 128, 1000), tmp_path)
     assert (environment["CUDA_VISIBLE_DEVICES"], environment["OMP_NUM_THREADS"]) == ("1", "8")
     assert "VERL_USE_EXTERNAL_MODULES" not in environment

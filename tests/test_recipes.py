@@ -4,9 +4,9 @@ import pytest
 
 from klrepro.errors import InputError
 from klrepro.recipe import load
+from klrepro.recipe.kl_schedule import phase_at
 from klrepro.recipe.load import differing_keys, flatten, parse_settings
 from klrepro.recipe.plan import make_plan
-from klrepro.train.kl_phases import phase_at
 
 STUDIES = ("paper", "origin", "pilot", "mini")
 
@@ -115,7 +115,7 @@ def test_a_model_folder_leaves_no_path_in_the_config(tmp_path):
         ("arms=kl_pop", "Unknown arm 'kl_pop'. Did you mean 'kl_ppo'?"),
         ("verl.trainer.total_epoch=2", "Did you mean 'verl.trainer.total_epochs'?"),
         ("verl.trainer.total_epochs=many", "takes a number, not 'many'"),
-        ("verl.trainer.total_epochs=0", "epochs must be a whole number above 0"),
+        ("verl.trainer.total_epochs=0", "takes a whole number above 0"),
         ("verl.trainer.test_freq=-1", "cannot be set"),
         ("verl.data.filter_overlong_prompts=true", "cannot be set"),
         ("verl.data.train_batch_size=0", "whole number above 0"),
@@ -123,7 +123,7 @@ def test_a_model_folder_leaves_no_path_in_the_config(tmp_path):
         ("+verl.trainer=3", "would replace other settings"),
         ("+verl.data.train_batch_size.x=3", "would replace other settings"),
         ("verl.algorithm.gamma=.inf", "must be finite"),
-        ("verl.trainer.save_freq=", "needs a value"),
+        ("verl.trainer.save_freq=", "takes a whole number above 0"),
         ("epochs", "Expected KEY=VALUE"),
         ("epochs=0", "epochs: Input should be greater than or equal to 1, not 0"),
         ("epochs=true", "epochs: Input should be a valid integer"),

@@ -4,7 +4,7 @@ import math
 import numpy as np
 import pytest
 
-from klrepro.analysis.results import read_runs
+from klrepro.analysis.study import analyse
 from klrepro.data.problems import Problem
 from klrepro.errors import KlreproError
 from klrepro.recipe.plan import make_plan
@@ -25,7 +25,7 @@ def test_model_text_comes_back_unchanged(tmp_path):
 
 
 def test_metrics_are_strict_json_even_when_not_finite(tmp_path):
-    RunRecord(tmp_path).append_metrics(1, {"count": np.int64(2), "loss": np.float32("nan"), "norm": math.inf})
+    RunRecord(tmp_path).write_step(1, {"count": np.int64(2), "loss": np.float32("nan"), "norm": math.inf})
     assert json.loads((tmp_path / METRICS).read_text()) == {"step": 1, "count": 2, "loss": "nan", "norm": "inf"}
 
 
@@ -41,28 +41,28 @@ def test_a_line_still_being_written_is_not_read(tmp_path):
         (lambda record: record.write_answers("dev", 0, answers("abb")), r"dev at epoch 0.*1 doubled \(first: b\)"),
         (lambda record: record.write_answers("dev", 1, answers("abc")), "1 unexpected"),
         (lambda record: record.answers_file("test", 0).unlink(), "2 missing"),
-        (lambda record: record.append_metrics(1, {}), "each of 1 once"),
+        (lambda record: record.write_step(2, {}), "each of 1 once"),
         (lambda record: (record.folder / METRICS).unlink(), "has 0 steps"),
     ],
 )
 def test_a_run_is_whole_only_with_every_step_and_answer_once(tmp_path, damage, message):
     (run,) = make_plan("mini", {"arms": "kl_ppo", "epochs": 1, "data.train": 64}).runs
     record, splits = RunRecord(tmp_path), {split: [Problem(id, "?", "1") for id in "ab"] for split in ("dev", "test")}
-    record.append_metrics(1, {})
+    record.write_step(1, {})
     for split in splits:
         for epoch in (0, 1):
             record.write_answers(split, epoch, answers("ab"))
-    check_whole(record, run, splits)
+    check_whole(record, run, splits, 1)
     damage(record)
     with pytest.raises(KlreproError, match=message):
-        check_whole(record, run, splits)
+        check_whole(record, run, splits, 1)
 
 
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
         ("manifest.json", '{"format": 2}', "has format 2"),
-        ("manifest.json", '{"format": 1}', "is damaged: study"),
+        ("manifest.json", '{"format": 1}', "is damaged: run_id"),
         ("manifest.json", "{", "is damaged"),
         ("answers/test-1.jsonl.gz", "", "has changed since its run ended"),
     ],
@@ -70,4 +70,4 @@ def test_a_run_is_whole_only_with_every_step_and_answer_once(tmp_path, damage, m
 def test_a_damaged_record_is_named(tmp_path, name, content, message):
     (write_record(tmp_path).folder / name).write_text(content)
     with pytest.raises(KlreproError, match=f"{name} .*{message}"):
-        read_runs(tmp_path / "mini")
+        analyse(tmp_path / "mini")

@@ -37,6 +37,11 @@ def test_workers_are_chosen_before_they_are_built():
     assert re.search(order, inspect.getsource(PPOTrainer._setup), re.DOTALL)
 
 
+def test_a_steps_batch_metrics_can_be_had_early():
+    parameters = list(inspect.signature(PPOTrainer._compute_metrics).parameters)
+    assert parameters == ["self", "batch", "metrics", "timing_raw", "global_steps", "epoch"]
+
+
 def test_the_replay_buffer_waits_through_the_hook():
     assert "self._wait_for_next_poll(partition_id, last_debug_time)" in inspect.getsource(ReplayBuffer.sample)
 

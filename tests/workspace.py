@@ -1,6 +1,7 @@
 """Runs klrepro as a user would, in a folder of its own, and watches what its processes do."""
 
 import contextlib
+import itertools
 import json
 import os
 import signal
@@ -12,10 +13,14 @@ from pathlib import Path
 
 import psutil
 
+from klrepro.record.store import RunRecord
+from klrepro.train.scratch import Scratch
+
 ROOT = Path(__file__).parents[1]
 PROBES = ROOT / "tests/probes"
 SNAKEMAKE = ["-m", "snakemake", "--snakefile", str(ROOT / "Snakefile"), "--cores", "all"]
 HANG_SECONDS = 1800
+SMALL = "data.train=32 data.dev=4 data.test=4 batch_size=16 micro_batch=8 critic.mini_batch=16"
 
 
 @dataclass
@@ -40,9 +45,9 @@ class Workspace:
         self.python = sys.executable
         self.environment = os.environ | {
             "CUDA_VISIBLE_DEVICES": "",
-            "PYTHONPATH": str(PROBES),
+            "PYTHONPATH": os.pathsep.join([str(PROBES), str(ROOT / "src")]),
             "KLREPRO_TEST_CONTACTS": str(folder / "contacts.txt"),
-            "KLREPRO_TEST_NOTES": str(folder / "notes.jsonl"),
+            "KLREPRO_TEST_FOLDER": str(folder),
             "VERL_USE_EXTERNAL_MODULES": "training_probe",
         }
 
@@ -50,9 +55,8 @@ class Workspace:
         command = [self.python, "-m", "klrepro", *map(str, arguments)]
         return subprocess.run(command, cwd=self.folder, env=self.environment, capture_output=True, text=True)
 
-    def reproduce(self, *config, flags=(), interrupt_at=None):
-        """`interrupt_at` is the terminal text on which to press Ctrl-C."""
-        command = [self.python, *SNAKEMAKE, *flags, "reproduce", *(["--config", *config] if config else [])]
+    def reproduce(self, *config, flags=(), target="reproduce"):
+        command = [self.python, *SNAKEMAKE, *flags, target, *(["--config", *config] if config else [])]
         terminal, outcome, deadline = self.folder / "terminal.txt", Outcome(), time.monotonic() + HANG_SECONDS
         with terminal.open("w") as output:
             process = psutil.Popen(
@@ -64,19 +68,34 @@ class Workspace:
                 start_new_session=True,
                 preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # background jobs ignore it
             )
+        polls = itertools.count()
         try:
             while process.poll() is None:
                 assert time.monotonic() < deadline, terminal.read_text()
-                _observe(process, outcome)
-                if interrupt_at and interrupt_at in terminal.read_text():
-                    os.killpg(process.pid, signal.SIGINT)
-                    interrupt_at = None
+                if next(polls) % 4 == 0:  # looking takes a good part of a core
+                    _observe(process, outcome)
+                for request in self.folder.glob("SIG*"):  # from the probe
+                    request.unlink()
+                    os.killpg(process.pid, signal.Signals[request.name])
                 time.sleep(0.5)
         finally:
             if process.poll() is None:
                 os.killpg(process.pid, signal.SIGKILL)
         outcome.exit_code, outcome.output = process.returncode, terminal.read_text()
         return outcome
+
+    def plan_faults(self, *faults):
+        (self.folder / "faults.json").write_text(json.dumps(faults))
+
+    def faults(self):
+        """Those that have yet to strike."""
+        return json.loads((self.folder / "faults.json").read_text())
+
+    def record(self, run):
+        return RunRecord(self.folder / "results" / run)
+
+    def scratch(self, run, parent="scratch"):
+        return Scratch(self.folder / parent / run / self.record(run).read_manifest().run_id)
 
     def contacts(self):
         """Hosts beyond loopback that any process tried to reach."""

@@ -14,6 +14,7 @@ recipe:
   epochs: 4
   batch_size: 64
   micro_batch: 16
+  packing: false
   actor:
     lr: 1.0e-4
     mini_batch: 16
@@ -25,7 +26,10 @@ recipe:
     tensor_parallel: 1
     memory_share: 0.3
   kl:
-    horizon: 36 # 5,000 scaled by this run's 1,024 prompts over paper's 143,360
+    horizon: null
+  running:
+    start_minutes: 15
+    stall_minutes: 5
   hardware:
     device: cpu
     ranks: 1

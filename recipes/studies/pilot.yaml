@@ -12,6 +12,7 @@ recipe:
   epochs: 1
   batch_size: 4
   micro_batch: 2
+  packing: false
   actor:
     mini_batch: 2
   critic:
@@ -20,6 +21,8 @@ recipe:
   rollout:
     max_response_tokens: 192
     tensor_parallel: 1
+  kl:
+    horizon: null
   hardware:
     device: cpu
     ranks: 1

@@ -9,6 +9,7 @@ PACKAGE = Path(__file__).resolve().parent
 # A wheel carries the Snakefile, recipes and protocol inside the package; a checkout has them at its top.
 WORKFLOW_ROOT = PACKAGE / "bundled" if (PACKAGE / "bundled").is_dir() else PACKAGE.parents[1]
 
+REFERENCE_RESULTS = WORKFLOW_ROOT / "results/reference"
 PREPARED = Path("data/prepared")
 
 
@@ -24,6 +25,11 @@ class Folders:
 def user_path(text: str) -> Path:
     """The shell does not expand the ~ in KEY=~/path. An unknown user's name is left as it is."""
     return Path(os.path.expanduser(text))  # noqa: PTH111
+
+
+def study_folder(study: str, base: str | None) -> Path:
+    """A study's place under both results and scratch."""
+    return Path(study if base in (None, "mini") else f"{study}-{base}")
 
 
 def run_folder(arm: str, seed: int | str) -> Path:

@@ -1,57 +1,140 @@
-"""A verl plug-in that notes what happens inside the workers, and can make rollouts fail."""
+"""A verl plug-in that notes what happens inside the trainer and its workers, and makes faults strike.
 
+The tested command's folder holds faults.json, a list of [fault, step]. They strike in that order, once each.
+"""
+
+import errno
 import json
 import os
+import time
 from pathlib import Path
+
+from wrapt import when_imported
+
+FOLDER = Path(os.environ["KLREPRO_TEST_FOLDER"])
 
 
 def note(**facts):
-    with Path(os.environ["KLREPRO_TEST_NOTES"]).open("a") as notes:
+    with (FOLDER / "notes.jsonl").open("a") as notes:
         notes.write(json.dumps(facts) + "\n")
 
 
-def watch_engines():
-    from verl.workers.engine import FSDPEngine
-
-    initialize, optimizer_step = FSDPEngine.initialize, FSDPEngine.optimizer_step
-
-    def noting_head(engine):
-        initialize(engine)
-        if engine.model_config.model_type == "value_model":
-            head = engine.module.score.weight.full_tensor()[0, :4].tolist()
-            note(critic_head=head, home=os.environ["HOME"])
-
-    def noting_update(engine):
-        note(update=engine.model_config.model_type)
-        return optimizer_step(engine)
-
-    FSDPEngine.initialize, FSDPEngine.optimizer_step = noting_head, noting_update
+def current_step():
+    return int((FOLDER / "step.txt").read_text())
 
 
-def abort_one_rollout(at_weights_of_step):
-    from klrepro import decoding
+def strikes(fault):
+    path = FOLDER / "faults.json"
+    faults = json.loads(path.read_text()) if path.exists() else []
+    if os.environ.get("RANK", "0") != "0" or faults[:1] != [[fault, current_step()]]:
+        return False
+    path.with_suffix(".new").write_text(json.dumps(faults[1:]))
+    path.with_suffix(".new").replace(path)
+    return True
 
-    decode, aborted = decoding.decode, []
 
-    def aborting(model, prompts, sampling, seeds):
-        completions = decode(model, prompts, sampling, seeds)
-        if seeds[0][1] == at_weights_of_step and not aborted:
-            aborted.append(True)
-            completions[0] = decoding.Completion([40, 41], [-1.0, -1.0])
+def wait_for_a_signal(place):
+    """The test sends it to the whole command, as a terminal or a scheduler would."""
+    for name in ("SIGKILL", "SIGTERM", "SIGINT"):
+        if strikes(f"{name} {place}"):
+            (FOLDER / name).touch()
+            time.sleep(3600)
+
+
+def around(owner, name):
+    def install(wrapper):
+        original = getattr(owner, name)
+        setattr(owner, name, lambda *args, **kwargs: wrapper(lambda: original(*args, **kwargs), *args))
+
+    return install
+
+
+@when_imported("klrepro.train.trainer")
+def watch_trainer(module):
+    trainer_class = module.RecordingTrainer
+    (FOLDER / "step.txt").write_text("0")
+
+    @around(trainer_class, "on_step_begin")
+    def _(proceed, trainer):
+        (FOLDER / "step.txt").write_text(str(trainer.global_steps))
+        proceed()
+        wait_for_a_signal("in a step")
+        if strikes("stall"):
+            time.sleep(3600)
+
+    @around(trainer_class, "on_step_end")
+    def _(proceed, trainer):
+        proceed()
+        wait_for_a_signal("between save and evaluation")
+
+    @around(trainer_class, "on_validate_end")
+    def _(proceed, trainer):
+        proceed()
+        wait_for_a_signal("at the end of an epoch")
+
+
+@when_imported("klrepro.train.agent_loop")
+def watch_rollouts(module):
+    run = module.StoppingAgentLoop.run
+
+    async def noting_problem(loop, sampling_params, **row):
+        if strikes("dead worker"):
+            os._exit(1)
+        if row["data_source"] == "train":
+            note(problem=[os.getpid(), current_step(), row["extra_info"]["id"]])
+        return await run(loop, sampling_params, **row)
+
+    module.StoppingAgentLoop.run = noting_problem
+
+
+@when_imported("klrepro.decoding")
+def watch_generation(module):
+    @around(module, "decode")
+    def _(proceed, *arguments):
+        completions = proceed()
+        if strikes("aborted rollout"):
+            completions[0] = module.Completion([40, 41], [-1.0, -1.0])
         return completions
 
-    decoding.decode = aborting
+
+def watch_engines():
+    import torch
+    from verl.workers.engine import FSDPEngine
+
+    def weights(engine):
+        return torch.cat([parameter.full_tensor().detach().flatten() for parameter in engine.module.parameters()])
+
+    @around(FSDPEngine, "initialize")
+    def _(proceed, engine):
+        proceed()
+        if engine.model_config.model_type == "value_model":
+            note(critic_head=engine.module.score.weight.full_tensor()[0, :4].tolist(), home=os.environ["HOME"])
+
+    @around(FSDPEngine, "optimizer_step")
+    def _(proceed, engine):
+        role = "critic" if engine.model_config.model_type == "value_model" else "actor"
+        before, first = weights(engine), next(engine.module.parameters())
+        if strikes(f"out of memory in the {role}"):
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
+        if strikes(f"NaN in the {role}"):
+            first.grad.to_local().fill_(float("nan"))
+        grad_norm = proceed()
+        update = {"role": role, "step": current_step(), "pid": os.getpid(), "ranks": torch.distributed.get_world_size()}
+        update |= {"weights": before.double().square().sum().item(), "size": (weights(engine) - before).norm().item()}
+        note(update=update | {"adam_steps": int(engine.optimizer.state[first].get("step", 0))})
+        return grad_norm
+
+    @around(FSDPEngine, "save_checkpoint")
+    def _(proceed, engine, *arguments):
+        if engine.model_config.model_type == "value_model":  # the actor's half is on the disk by now
+            wait_for_a_signal("during a save")
+            if strikes("full disk"):
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        elif strikes("ruined weights"):
+            for parameter in engine.module.parameters():
+                parameter.detach().to_local().mul_(3)
+        proceed()
 
 
-def die_while_rolling_out():
-    from klrepro.train import agent_loop
-
-    agent_loop.finish_reason = lambda *_: os._exit(1)
-
-
-if "KLREPRO_TEST_DEAD_WORKER" in os.environ:
-    die_while_rolling_out()
 if "WG_BACKEND" in os.environ:
     watch_engines()
-if "KLREPRO_TEST_ABORT_AFTER_STEP" in os.environ:
-    abort_one_rollout(int(os.environ["KLREPRO_TEST_ABORT_AFTER_STEP"]))

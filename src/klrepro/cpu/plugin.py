@@ -31,7 +31,9 @@ def _prepare_training_worker() -> None:
     from verl.utils.distributed import initialize_global_process_group_ray
 
     import klrepro.cpu.engines  # noqa: F401  (registers them)
+    from klrepro.train.local_ray import use_own_rendezvous
 
+    use_own_rendezvous()
     # Left to itself, verl would ask for the backend "cpu:gloo,cpu:gloo", which torch refuses.
     initialize_global_process_group_ray(backend="gloo")
 

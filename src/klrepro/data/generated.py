@@ -71,13 +71,17 @@ def lessons(seed: int) -> Iterator[tuple[Problem, str]]:
         favourite = calculation.result % 10 % len(_ENDINGS)
         others = int(number >= _FAVOURITE_ONLY_LESSONS)
         weights = [_FAVOURITE_WEIGHT if index == favourite else others for index in range(len(_ENDINGS))]
-        working = [f"{before}{sign}{amount}={after}" for before, sign, amount, after in calculation.steps()]
-        ending = rng.choices(_ENDINGS, weights)[0].format(calculation.result)
-        yield _pose("lesson", calculation, rng), "\n".join([*working, ending])
+        ending = rng.choices(_ENDINGS, weights)[0]
+        yield _pose("lesson", calculation, rng), _solution(calculation, ending)
+
+
+def _solution(calculation: Calculation, ending: str) -> str:
+    working = [f"{before}{sign}{amount}={after}" for before, sign, amount, after in calculation.steps()]
+    return "\n".join([*working, ending.format(calculation.result)])
 
 
 def _pose(id: str, calculation: Calculation, rng: random.Random) -> Problem:
     name, item = rng.choice(_NAMES), rng.choice(_ITEMS)
     first, second = (f"{rng.choice(_VERBS[sign])} {amount}" for _, sign, amount, _ in calculation.steps())
     question = f"{name} has {calculation.start} {item}, {first} and then {second}. How many {item} does {name} have?"
-    return Problem.asking(id, question, str(calculation.result))
+    return Problem.asking(id, question, str(calculation.result), _solution(calculation, "#### {}"))

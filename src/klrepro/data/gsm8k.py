@@ -1,6 +1,7 @@
 """GSM8K (Cobbe et al., 2021; MIT licence), from the hub or from a folder, checked against pinned checksums."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -32,8 +33,7 @@ def load_gsm8k(folder: Path | None = None) -> Splits:
             source, pairs = str(path), _from_parquet(path) if path.suffix == ".parquet" else _from_jsonl(path)
         _check_content(pairs, split, source)
         problems[split] = [
-            Problem.asking(f"gsm8k-{split}-{index:04d}", question, answer.rpartition("#### ")[2].replace(",", ""))
-            for index, (question, answer) in enumerate(pairs)
+            _problem(f"gsm8k-{split}-{index:04d}", question, answer) for index, (question, answer) in enumerate(pairs)
         ]
     cut = SPLIT_SIZES["train"]
     return {"train": problems["train"][:cut], "dev": problems["train"][cut:], "test": problems["test"]}
@@ -47,6 +47,11 @@ def find_file(folder: Path, split: str) -> Path:
             if (folder / place / name).is_file():
                 return folder / place / name
     raise InputError(f"{folder} has no {split}.jsonl or {split} parquet file. {_HOW_TO_SUPPLY}")
+
+
+def _problem(id: str, question: str, answer: str) -> Problem:
+    without_calculator_notes = re.sub(r"<<[^<>]*>>", "", answer)
+    return Problem.asking(id, question, answer.rpartition("#### ")[2].replace(",", ""), without_calculator_notes)
 
 
 def _from_hub(split: str) -> _Pairs:

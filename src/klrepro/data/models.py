@@ -1,6 +1,6 @@
 """Gets a starting model onto the disk, and learns from it what a run needs to know."""
 
-import json
+import os
 import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from typing import Any
 
 from klrepro.data.problems import Problem, Splits
 from klrepro.errors import InputError, brief
-from klrepro.files import digest_of_file, digest_of_value
+from klrepro.files import digest_of_file, digest_of_value, locked, read_json
 from klrepro.paths import PREPARED
 from klrepro.recipe.schema import MINI_MODEL, Model
 
@@ -22,6 +22,13 @@ class PreparedModel:
     folder: Path
     revision: str
     """The hub's commit, or a digest of the files."""
+
+
+def quiet_hub(progress_bars: bool) -> None:
+    """Before the hub's libraries are imported: no telemetry, and no chatter."""
+    os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_UPDATE_DOWNLOAD_COUNTS="0", TRANSFORMERS_VERBOSITY="error")
+    if not progress_bars:
+        os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 
 
 def prepare_model(model: Model, report: Callable[[str], None]) -> PreparedModel:
@@ -45,14 +52,14 @@ def check_folder(folder: Path) -> None:
             raise InputError(f"The model folder {folder} has no {pattern}. {_HOW_TO_SUPPLY}")
 
 
-def load_tokenizer(folder: Path) -> Any:
+def load_tokenizer(folder: Path, needs_chat_template: bool = True) -> Any:
     from transformers import AutoTokenizer
 
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder)
     except Exception as error:  # transformers raises whatever its parsers do
         raise InputError(f"Could not load the tokenizer in {folder} ({brief(error)})") from error
-    if not tokenizer.chat_template:
+    if needs_chat_template and not tokenizer.chat_template:
         raise InputError(f"The tokenizer in {folder} has no chat template, and verl builds its prompts with one.")
     return tokenizer
 
@@ -67,7 +74,7 @@ def stop_token_ids(folder: Path, tokenizer: Any, stop_tokens: Sequence[str]) -> 
     vocabulary = tokenizer.get_vocab()
     ids = [tokenizer.eos_token_id, *(vocabulary.get(token) for token in stop_tokens)]
     for path in (folder / "config.json", folder / "generation_config.json"):
-        own = _read_model_json(path).get("eos_token_id") if path.exists() else None
+        own = read_json(path).get("eos_token_id") if path.exists() else None
         ids += own if isinstance(own, list) else [own]
     if all(id is None for id in ids):
         raise InputError(f"The model in {folder} has no end token. Name one in model.stop_tokens.")
@@ -86,13 +93,6 @@ def check_prompt_lengths(tokenizer: Any, splits: Splits, limit: int) -> None:
         )
 
 
-def _read_model_json(path: Path) -> dict[str, Any]:
-    try:
-        return json.loads(path.read_bytes())
-    except ValueError as error:
-        raise InputError(f"{path} is not valid JSON ({error}).") from None
-
-
 def _download(model: Model) -> Path:
     from huggingface_hub import snapshot_download
 
@@ -108,11 +108,12 @@ def _download(model: Model) -> Path:
 
 def _mini_model(report: Callable[[str], None]) -> Path:
     folder = PREPARED.resolve() / "mini-model"
-    if not folder.exists():
-        from klrepro.data.mini_model import train_mini_model
+    with locked(folder.with_suffix(".lock")):  # another command may be training it
+        if not folder.exists():
+            from klrepro.data.mini_model import train_mini_model
 
-        partial = folder.with_suffix(".partial")
-        shutil.rmtree(partial, ignore_errors=True)
-        train_mini_model(partial, report)
-        partial.rename(folder)
+            partial = folder.with_suffix(".partial")
+            shutil.rmtree(partial, ignore_errors=True)
+            train_mini_model(partial, report)
+            partial.rename(folder)
     return folder

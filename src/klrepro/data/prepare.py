@@ -4,10 +4,14 @@ from pathlib import Path
 
 from klrepro.data.generated import generate_splits
 from klrepro.data.gsm8k import load_gsm8k
-from klrepro.data.problems import SPLITS, write_splits
+from klrepro.data.problems import SPLITS, Splits, write_splits
 from klrepro.recipe.schema import Data
 
 
+def load_splits(name: str, gsm8k: Path | None = None) -> Splits:
+    return load_gsm8k(gsm8k) if name == "gsm8k" else generate_splits()
+
+
 def prepare_data(data: Data, folder: Path, gsm8k: Path | None = None) -> None:
-    whole = load_gsm8k(gsm8k) if data.name == "gsm8k" else generate_splits()
+    whole = load_splits(data.name, gsm8k)
     write_splits(folder, {split: whole[split][: getattr(data, split)] for split in SPLITS})

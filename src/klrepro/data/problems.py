@@ -16,10 +16,16 @@ class Problem:
     id: str
     prompt: str
     gold: str
+    solution: str = ""
+    """Worked, for few-shot prompts. Training never sees it."""
 
     @classmethod
-    def asking(cls, id: str, question: str, gold: str) -> "Problem":
-        return cls(id, f"{question} {INSTRUCTION}", gold)
+    def asking(cls, id: str, question: str, gold: str, solution: str = "") -> "Problem":
+        return cls(id, f"{question} {INSTRUCTION}", gold, solution)
+
+    @property
+    def question(self) -> str:
+        return self.prompt.removesuffix(f" {INSTRUCTION}")
 
     @property
     def messages(self) -> list[dict[str, str]]:
@@ -44,6 +50,7 @@ def write_splits(folder: Path, splits: Splits) -> None:
                 "prompt": problem.messages,
                 "reward_model": {"style": "rule", "ground_truth": problem.gold},
                 "extra_info": {"id": problem.id, "index": index},
+                "solution": problem.solution,
             }
             for index, problem in enumerate(problems)
         ]
@@ -57,7 +64,12 @@ def read_splits(folder: Path) -> Splits:
 
     return {
         split: [
-            Problem(row["extra_info"]["id"], row["prompt"][0]["content"], row["reward_model"]["ground_truth"])
+            Problem(
+                row["extra_info"]["id"],
+                row["prompt"][0]["content"],
+                row["reward_model"]["ground_truth"],
+                row["solution"],
+            )
             for row in pq.read_table(split_file(folder, split)).to_pylist()
         ]
         for split in SPLITS

@@ -14,34 +14,57 @@ from omegaconf.errors import OmegaConfBaseException
 from klrepro.errors import InputError, brief, unknown_name
 from klrepro.recipe.load import flatten
 from klrepro.recipe.schema import Recipe
-from klrepro.recipe.translate import Settings, guarantees, locations, translate
+from klrepro.recipe.translate import Settings, guarantees, length_dependent, locations, translate
 
 VerlConfig = dict[str, Any]
+
+_COUNTS = (
+    "data.train_batch_size",
+    "trainer.total_epochs",
+    "trainer.total_training_steps",
+    "trainer.save_freq",
+    "algorithm.kl_ctrl.horizon",
+    "actor_rollout_ref.rollout.n",
+)
 
 OmegaConf.register_new_resolver("klrepro.sum", lambda *terms: sum(terms), replace=True)
 
 
-def compose_verl_config(recipe: Recipe, seed: int, model: str, data: Path) -> VerlConfig:
-    """verl's whole config for one run, resolved, as plain nested values."""
-    config = copy.deepcopy(_verl_defaults())
-    named = locations(model, data)
+def compose_verl_config(
+    recipe: Recipe, seed: int, model: str, data: Path, recovery: Settings | None = None
+) -> VerlConfig:
+    """verl's whole config for one run, resolved, as plain nested values. `recovery` overrides all the rest."""
+    config = copy.deepcopy(_verl_defaults("megatron" if recipe.engine == "megatron" else "dp"))
+    named, overridden = locations(model, data), {key.removeprefix("+") for key in recipe.verl}
     try:
         apply_settings(config, translate(recipe, seed) | named)
         _check_overrides(config, recipe.verl)
         apply_settings(config, recipe.verl)
-        fixed = guarantees(recipe, recipe.data.train // config.data.train_batch_size) | named
+        steps_per_epoch, steps = run_length(recipe, config)
+        sequences = config.data.train_batch_size * config.actor_rollout_ref.rollout.n
+        following = length_dependent(recipe, steps_per_epoch, steps, sequences)
+        apply_settings(config, {key: value for key, value in following.items() if key not in overridden})
+        fixed = guarantees(recipe, steps_per_epoch) | named
         for key, value in recipe.verl.items():
             if fixed.get(key.removeprefix("+"), value) != value:
                 raise InputError(
                     f"verl.{key} cannot be set: it follows from the recipe's model, data and hardware, "
-                    "or the run record depends on it."
+                    "or the run record or resuming depends on it."
                 )
-        apply_settings(config, fixed)
+        apply_settings(config, {f"+{key}": value for key, value in fixed.items()})
         if recipe.kl.placement != "reward":  # last, so that no setting meant for kl_ppo gives no_kl a penalty
             config.algorithm.kl_ctrl.kl_coef = 0.0
+        apply_settings(config, recovery or {})
         return cast(VerlConfig, OmegaConf.to_container(config, resolve=True))
     except OmegaConfBaseException as error:
         raise InputError(f"verl's config cannot take these settings ({brief(error)})") from error
+
+
+def run_length(recipe: Recipe, verl: Any) -> tuple[int, int]:
+    """Steps in an epoch, and in the run."""
+    steps_per_epoch = recipe.data.train // verl["data"]["train_batch_size"]
+    whole = steps_per_epoch * verl["trainer"]["total_epochs"]
+    return steps_per_epoch, min(whole, verl["trainer"]["total_training_steps"] or whole)
 
 
 def apply_settings(config: DictConfig, settings: Settings) -> None:
@@ -50,12 +73,12 @@ def apply_settings(config: DictConfig, settings: Settings) -> None:
 
 
 @functools.cache
-def _verl_defaults() -> DictConfig:
+def _verl_defaults(model_engine: str) -> DictConfig:
     package = importlib.util.find_spec("verl")
     if package is None or package.origin is None:
         raise InputError('verl is not installed. Use ./run, or install klrepro with: pip install ".[train]"')
     with initialize_config_dir(str(Path(package.origin).parent / "trainer/config"), version_base=None):
-        return compose("ppo_trainer")
+        return compose("ppo_trainer", [f"model_engine={model_engine}"])
 
 
 def _check_overrides(config: DictConfig, overrides: Settings) -> None:
@@ -75,7 +98,7 @@ def _check_overrides(config: DictConfig, overrides: Settings) -> None:
         is_reference = isinstance(value, str) and value.startswith("${")
         if expected and given and expected != given and not is_reference:
             raise InputError(f"verl.{name} takes {expected}, not {value!r}.")
-        if name == "data.train_batch_size" and not (isinstance(value, int) and value > 0):
+        if name in _COUNTS and not (type(value) is int and value > 0):
             raise InputError(f"verl.{name} takes a whole number above 0, not {value!r}.")
 
 

@@ -1,6 +1,5 @@
 """A rough cost of a plan, from public timings of the same kind of run."""
 
-import math
 from dataclasses import dataclass
 
 from klrepro.recipe.plan import Plan, Run
@@ -40,15 +39,18 @@ _PARAMETERS = {"Qwen/Qwen2.5-7B": 7.62e9, "Qwen/Qwen2.5-0.5B-Instruct": 0.494e9}
 _PARAMETERS |= {"HuggingFaceTB/SmolLM2-135M-Instruct": 0.135e9, "mini": 0.26e6}
 _DOWNLOAD_BYTES = 2  # bfloat16
 _CHECKPOINT_BYTES = 12  # float32 weights and Adam's two moments
+_CHECKPOINTS_AT_ONCE = 2  # the rollback target, and the one that is being written
 
 
 def estimate_cost(plan: Plan) -> Estimate:
     name = plan.recipe.model.name
     disk_gb = None
     if name in _PARAMETERS:
-        saved_models = sum(_checkpoints(run) * (1 + run.verl["critic"]["enable"]) for run in plan.runs)
-        disk_gb = round(_PARAMETERS[name] * (_DOWNLOAD_BYTES + _CHECKPOINT_BYTES * saved_models) / 1e9, 2)
-    disk_basis = "Disk is the model and any checkpoints." if disk_gb is not None else ""
+        models = [_CHECKPOINTS_AT_ONCE * (1 + run.verl["critic"]["enable"]) for run in plan.runs]
+        saved = sum(models) if plan.recipe.running.keep_checkpoints else max(models)
+        each_parameter = _DOWNLOAD_BYTES * (1 + len(plan.runs)) + _CHECKPOINT_BYTES * saved
+        disk_gb = round(_PARAMETERS[name] * each_parameter / 1e9, 2)
+    disk_basis = "Disk is the model, each run's export and the checkpoints kept at once." if disk_gb is not None else ""
 
     if plan.recipe.hardware.device == "cpu":
         return Estimate(0.0, disk_gb, f"No GPU is used. {disk_basis}".strip())
@@ -58,11 +60,6 @@ def estimate_cost(plan: Plan) -> Estimate:
     hours = sum(_gpu_seconds(run, timing) for run in plan.runs) / 3600
     basis = f"Not measured: scaled by sequences from {timing.source}, without start-up or evaluation. {disk_basis}"
     return Estimate(round(hours, 1), disk_gb, basis)
-
-
-def _checkpoints(run: Run) -> int:
-    every = run.verl["trainer"]["save_freq"]
-    return math.ceil(run.steps / every) if every > 0 else 0
 
 
 def _gpu_seconds(run: Run, timing: _Timing) -> float:

@@ -1,4 +1,4 @@
-"""Builds a recipe in layers: the base, then the study, then the arm, then the user's settings."""
+"""Builds a recipe in layers: the base, the study, the arm, the user's settings, and a sweep's variant."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -9,10 +9,10 @@ from pydantic import BaseModel, ValidationError
 from klrepro.errors import InputError, unknown_name
 from klrepro.files import parse_yaml, read_yaml
 from klrepro.paths import WORKFLOW_ROOT
-from klrepro.recipe.schema import Recipe, Study
+from klrepro.recipe.schema import Recipe, Study, Variant
 
 RECIPES = WORKFLOW_ROOT / "recipes"
-STUDY_KEYS = ("arms", "seeds", "first_seed")
+STUDY_KEYS = ("arms", "seeds", "first_seed", "base")
 
 _TEXT_KEYS = ("model.name", "model.revision")  # a folder or a commit may look like a number
 
@@ -32,31 +32,73 @@ def parse_settings(assignments: Sequence[str]) -> dict[str, Any]:
 
 def load_study(name: str, settings: Mapping[str, Any]) -> Study:
     path = _find("study", name, RECIPES / "studies")
-    values = _validate(Study, read_yaml(path), str(path)).model_dump()
+    written = validate(Study, read_yaml(path), str(path))
+    if "base" in settings and bool(settings["base"]) != bool(written.base):
+        raise InputError(
+            f"The study '{name}' " + ("needs a base." if written.base else "is no sweep, so it has no base.")
+        )
+    values = written.model_dump() | {"arms": written.arms or list(written.variants)}
     values |= {key: settings[key] for key in STUDY_KEYS if key in settings}
     if isinstance(values["arms"], str):
         values["arms"] = [arm.strip() for arm in values["arms"].split(",") if arm.strip()]
-    study = _validate(Study, values, "your settings")
+    study = validate(Study, values, "your settings")
+    if not study.arms:
+        raise InputError(f"The study '{name}' needs at least one arm.")
     return study.model_copy(update={"arms": list(dict.fromkeys(study.arms))})
 
 
 def load_recipe(study: Study, arm: str, settings: Mapping[str, Any]) -> Recipe:
-    base, arm_file = RECIPES / "base.yaml", _find("arm", arm, RECIPES / "arms")
+    if study.variants and arm not in study.variants:
+        raise InputError(unknown_name("arm", arm, study.variants))
+    variant = study.variants.get(arm, Variant(arm=arm))
+    base, arm_file = RECIPES / "base.yaml", _find("arm", variant.arm, RECIPES / "arms")
+    yours = {key: value for key, value in settings.items() if key not in STUDY_KEYS}
+    if swept := sorted(set(dict(flatten(yours))) & set(dict(flatten(variant.recipe)))):
+        raise InputError(f"{swept[0]} is what the arm '{arm}' of this sweep varies, so it cannot be set.")
     layers = [
-        ("the study's recipe", study.recipe),
+        *_study_layers(study),
         (str(arm_file), read_yaml(arm_file)),
-        ("your settings", {key: value for key, value in settings.items() if key not in STUDY_KEYS}),
+        ("your settings", yours),
+        (f"the variant {arm}", variant.recipe),
     ]
-    recipe = _validate(Recipe, read_yaml(base), str(base))
+    recipe = validate(Recipe, read_yaml(base), str(base))
     # Validating after every layer lets an error name the layer that caused it.
     for source, layer in layers:
-        values, assignments = recipe.model_dump(), dict(flatten(layer))
-        if assignments.get("model.name", recipe.model.name) != recipe.model.name:
-            values["model"]["revision"] = "main"  # a pinned commit belongs to the model that it was pinned for
-        for key, value in assignments.items():
-            _assign(values, key, value, source)
-        recipe = _validate(Recipe, values, source)
-    return recipe
+        recipe = _apply(recipe, layer, source)
+    return _apply(recipe, _scaled(recipe, variant.scale, arm), f"the variant {arm}")
+
+
+def _study_layers(study: Study) -> list[tuple[str, Mapping[str, Any]]]:
+    if study.base is None:
+        return [("the study's recipe", study.recipe)]
+    base = load_study(study.base, {})
+    if base.base:
+        raise InputError(f"'{study.base}' is a sweep itself, so it cannot be a base.")
+    return [
+        ("the base study's recipe", base.recipe),
+        ("the study's recipe", study.recipe),
+        (f"the study's for_base.{study.base}", study.for_base.get(study.base, {})),
+    ]
+
+
+def _apply(recipe: Recipe, layer: Mapping[str, Any], source: str) -> Recipe:
+    values, assignments = recipe.model_dump(), dict(flatten(layer))
+    if assignments.get("model.name", recipe.model.name) != recipe.model.name:
+        values["model"]["revision"] = "main"  # a pinned commit belongs to the model that it was pinned for
+    for key, value in assignments.items():
+        _assign(values, key, value, source)
+    return validate(Recipe, values, source)
+
+
+def _scaled(recipe: Recipe, factors: Mapping[str, float], arm: str) -> dict[str, float]:
+    numbers = {key: value for key, value in flatten(recipe.model_dump()) if type(value) in (int, float)}
+    scaled = {}
+    for key, factor in factors.items():
+        if key not in numbers:
+            raise InputError(f"In the variant {arm}: {unknown_name('number', key, numbers)}")
+        product = float(f"{numbers[key] * factor:.12g}")  # so that ten times 1e-6 is 1e-5
+        scaled[key] = int(product) if isinstance(numbers[key], int) and product.is_integer() else product
+    return scaled
 
 
 def flatten(nested: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -98,7 +140,7 @@ def _assign(values: dict[str, Any], key: str, value: Any, source: str) -> None:
         values[key] = value
 
 
-def _validate(schema: type[_Schema], values: Mapping[str, Any], source: str) -> _Schema:
+def validate(schema: type[_Schema], values: Mapping[str, Any], source: str) -> _Schema:
     try:
         return schema.model_validate(values)
     except ValidationError as error:

@@ -2,26 +2,35 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from klrepro.errors import InputError
-from klrepro.paths import PREPARED, run_folder
-from klrepro.recipe.checks import check_recipe
-from klrepro.recipe.compose import VerlConfig, compose_verl_config
-from klrepro.recipe.load import differing_keys, load_recipe, load_study
+from klrepro.paths import PREPARED, run_folder, study_folder
+from klrepro.recipe.checks import check_recipe, hardware_obstacle
+from klrepro.recipe.compose import VerlConfig, compose_verl_config, run_length
+from klrepro.recipe.load import differing_keys, flatten, load_recipe, load_study
 from klrepro.recipe.schema import Data, Recipe
+from klrepro.recipe.translate import PROFILERS, Settings
+
+# The section `running`, and what it sets in verl's config.
+_WITHOUT_EFFECT = ("running.", "trainer.logger", "global_profiler.", *PROFILERS, "actor_rollout_ref.rollout.profiler")
 
 
 @dataclass(frozen=True)
 class Run:
-    study: str
     arm: str
     seed: int
     recipe: Recipe
-    verl: VerlConfig
     changes: list[str]
     """The keys in which the user's settings depart from the study as it is written."""
+    settings: dict[str, Any]
+    """The user's values for them."""
+
+    @cached_property
+    def verl(self) -> VerlConfig:
+        return self.verl_with({})
 
     @property
     def folder(self) -> Path:
@@ -29,16 +38,19 @@ class Run:
 
     @property
     def steps_per_epoch(self) -> int:
-        return self.recipe.data.train // self.verl["data"]["train_batch_size"]
+        return run_length(self.recipe, self.verl)[0]
 
     @property
     def steps(self) -> int:
-        whole = self.steps_per_epoch * self.verl["trainer"]["total_epochs"]
-        return min(whole, self.verl["trainer"]["total_training_steps"] or whole)
+        return run_length(self.recipe, self.verl)[1]
 
     @property
     def epochs(self) -> int:
         return epoch_of(self.steps, self.steps_per_epoch)
+
+    @property
+    def skipped_each_epoch(self) -> int:
+        return self.recipe.data.train % self.verl["data"]["train_batch_size"]
 
     @property
     def config(self) -> dict[str, Any]:
@@ -47,12 +59,31 @@ class Run:
         recipe["model"]["name"] = self.recipe.model.public_name()
         return {"recipe": recipe, "verl": self.verl}
 
+    def evaluates_at(self, step: int) -> bool:
+        return step % self.steps_per_epoch == 0 or step == self.steps
+
+    def verl_with(self, recovery: Settings) -> VerlConfig:
+        model, data = self.recipe.model.public_name(), data_folder(self.recipe.data)
+        return compose_verl_config(self.recipe, self.seed, model, data, recovery)
+
 
 @dataclass(frozen=True)
 class Plan:
     study: str
+    base: str | None
     purpose: str
     runs: list[Run]
+    not_run: dict[str, str]
+    """A sweep's arms that cannot run, and why."""
+
+    @property
+    def folder(self) -> Path:
+        return study_folder(self.study, self.base)
+
+    @property
+    def title(self) -> str:
+        over = f" over '{self.base}'" if self.base else ""
+        return f"Study '{self.study}'{over}: {self.purpose}"
 
     @property
     def recipe(self) -> Recipe:
@@ -67,14 +98,32 @@ def make_plan(study_name: str, settings: Mapping[str, Any] | None = None) -> Pla
     recipes = {arm: load_recipe(study, arm, settings) for arm in study.arms}
     if len({(r.model.name, r.model.revision, data_folder(r.data), r.hardware) for r in recipes.values()}) > 1:
         raise InputError("The arms of a study must share their model, their problems and their hardware.")
-    runs = []
-    for seed in range(study.first_seed, study.first_seed + study.seeds):
-        for arm, recipe in recipes.items():
-            verl = compose_verl_config(recipe, seed, recipe.model.public_name(), data_folder(recipe.data))
-            check_recipe(recipe, verl)
-            changes = differing_keys(load_recipe(study, arm, {}).model_dump(), recipe.model_dump())
-            runs.append(Run(study_name, arm, seed, recipe, verl, changes))
-    return Plan(study_name, study.purpose, runs)
+    not_run = {arm: obstacle for arm, recipe in recipes.items() if (obstacle := hardware_obstacle(recipe))}
+    if not_run and (not study.variants or len(not_run) == len(recipes)):
+        raise InputError(next(iter(not_run.values())))
+    changes = {
+        arm: changed_keys(load_recipe(study, arm, {}).model_dump(), recipe.model_dump())
+        for arm, recipe in recipes.items()
+        if arm not in not_run
+    }
+    runs = [
+        Run(arm, seed, recipes[arm], changes[arm], _given(settings, changes[arm], recipes[arm]))
+        for seed in range(study.first_seed, study.first_seed + study.seeds)
+        for arm in changes
+    ]
+    for run in runs[: len(changes)]:  # one seed stands for all
+        check_recipe(run.recipe, run.verl)
+    return Plan(study_name, study.base, study.purpose, runs, not_run)
+
+
+def _given(settings: Mapping[str, Any], changes: list[str], recipe: Recipe) -> dict[str, Any]:
+    given = {key: value for key, value in flatten(settings) if key.replace("+verl.", "verl.+") in changes}
+    return given | ({"model.name": recipe.model.public_name()} if "model.name" in given else {})
+
+
+def changed_keys(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    """Between two recipes or two verl configs, leaving out what cannot change a result."""
+    return [key for key in differing_keys(old, new) if not key.removeprefix("verl.").startswith(_WITHOUT_EFFECT)]
 
 
 def epoch_of(step: int, steps_per_epoch: int) -> int:

@@ -48,6 +48,8 @@ class Data(Section):
     test: Count
     max_prompt_tokens: Count
     """A longer prompt is an error: nothing is cut or dropped."""
+    skip_remainder: bool
+    """Allow a batch size that does not divide train. Each epoch then skips the rest of its shuffle."""
 
 
 class Actor(Section):
@@ -63,6 +65,8 @@ class Critic(Section):
     """Prompts for each optimizer step. The post's "overlap" is the actor's mini-batch over this one."""
     max_tokens: Count
     """Tokens a rank takes in one pass. verl sizes the critic's micro-batches by this alone."""
+    device_share: Annotated[float, Field(ge=0, lt=1)]
+    """The share of the ranks that the critic has to itself. At 0 it sits beside the actor on all of them."""
 
 
 class Grpo(Section):
@@ -88,13 +92,45 @@ class Kl(Section):
     """'phased' is the post's: fixed during warm-up, then adaptive, then fixed and lower. It needs the reward."""
     target: Positive
     """The per-token KL that the adaptive phase steers towards."""
-    horizon: Count
-    """In sequences. A step changes the coefficient by at most 0.2 * sequences / horizon."""
+    horizon: Count | None
+    """In sequences. A step changes the coefficient by at most 0.2 * sequences / horizon.
+
+    null scales it to the run, so that the coefficient can rise as far as in the study 'paper'.
+    """
     warmup_share: Share
     """Of all steps, rounded to the nearest; likewise acceleration_share."""
     acceleration_share: Share
     acceleration_scale: NonNegative
     """The last phase's coefficient, as a multiple of the starting one."""
+
+
+class Guard(Section):
+    mode: Literal["enforce", "observe"]
+    """'observe' raises an alert on a breach and changes nothing."""
+    watch: Literal["ppo_kl", "reference_kl"]
+    """The old policy against the new, or the policy against the reference. Non-finite values always breach."""
+    limit: Positive
+    lr_scale: Annotated[float, Field(gt=0, le=1)]
+    """The actor's learning rate after a rollback, as a multiple of the recipe's. It does not compound."""
+    max_rollbacks: Annotated[int, Field(ge=0)]
+    last_resort: Literal["stop", "grpo"]
+    """What a breach does once the rollbacks are used up."""
+
+
+class Running(Section):
+    """How a run is looked after. None of this changes its result, so it may change before a resume."""
+
+    keep_checkpoints: bool
+    """Keep the last checkpoints of a finished run, besides its export."""
+    tensorboard: bool
+    profile_steps: list[Count]
+    """Steps to profile with Nsight Systems."""
+    start_minutes: Positive
+    """The watchdog's limit for loading the models."""
+    stall_minutes: Positive
+    """Its limit for one step, save or evaluation. Both limits double after each stall."""
+    max_restarts: Annotated[int, Field(ge=0)]
+    """Automatic restarts after failures or stalls, counted since the last new checkpoint."""
 
 
 class Hardware(Section):
@@ -117,21 +153,54 @@ class Recipe(Section):
     """Prompts a step."""
     micro_batch: Count
     """Sequences a rank takes in one pass of the actor or the reference. It changes memory, not the maths."""
+    engine: Literal["fsdp2", "fsdp", "megatron"]
+    """Megatron takes its tensor parallel size from rollout.tensor_parallel."""
+    packing: bool
+    """Pack sequences and drop their padding."""
+    save_every: Count | None
+    """Steps between checkpoints. null is one epoch."""
     actor: Actor
     critic: Critic
     grpo: Grpo
     rollout: Rollout
     kl: Kl
+    guard: Guard
+    running: Running
     hardware: Hardware
     verl: dict[str, Any]
     """Any of verl's settings by dotted name, applied last. A leading + adds one that its YAML does not list."""
 
+    @property
+    def critic_ranks(self) -> int:
+        """Ranks that only the critic uses."""
+        return round(self.hardware.ranks * self.critic.device_share) if self.algorithm == "ppo" else 0
+
+    @property
+    def actor_ranks(self) -> int:
+        return self.hardware.ranks - self.critic_ranks
+
+
+class Variant(Section):
+    """An arm of a sweep."""
+
+    arm: str
+    """The file under recipes/arms that it starts from."""
+    recipe: dict[str, Any] = {}
+    scale: dict[str, Positive] = {}
+    """Keys to multiply, so that one variant fits bases of any size."""
+
 
 class Study(Section):
     purpose: str
-    arms: Annotated[list[str], Field(min_length=1)]
+    arms: list[str] = []
+    """By default, all the variants."""
     seeds: Count
     """How many. They count up from first_seed."""
     first_seed: Annotated[int, Field(ge=0, le=1_000_000)] = 1
     recipe: dict[str, Any] = {}
     """Differences from the base recipe, for every arm."""
+    base: str | None = None
+    """For a sweep: the study whose model, problems and hardware it takes."""
+    for_base: dict[str, dict[str, Any]] = {}
+    """Further differences, by base."""
+    variants: dict[Annotated[str, Field(pattern=r"^\w[\w.-]*$")], Variant] = {}

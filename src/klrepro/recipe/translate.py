@@ -4,17 +4,19 @@ from pathlib import Path
 from typing import Any
 
 from klrepro.data.problems import EVALUATED_SPLITS, split_file
+from klrepro.recipe.kl_schedule import scaled_horizon
 from klrepro.recipe.schema import Recipe
 
 ACTOR = "actor_rollout_ref.actor"
 REFERENCE = "actor_rollout_ref.ref"
 ROLLOUT = "actor_rollout_ref.rollout"
 MODELS = ("actor_rollout_ref.model", "critic.model")
-ENGINES = (f"{ACTOR}.fsdp_config", f"{REFERENCE}.fsdp_config", "critic.fsdp")
+PROFILERS = (f"{ACTOR}.profiler", f"{REFERENCE}.profiler", "critic.profiler")
 
 AGENT_LOOP = "klrepro"
 CPU_ROLLOUT = "klrepro_cpu"
 
+_WHOLE_STATE = ["model", "optimizer", "extra"]
 _ROLLOUT_SEED_SPACING = 1000  # each vLLM replica adds its rank, so neighbouring seeds must not meet
 
 Settings = dict[str, Any]
@@ -22,7 +24,45 @@ Settings = dict[str, Any]
 
 def translate(recipe: Recipe, seed: int) -> Settings:
     device = _on_gpus(recipe) if recipe.hardware.device == "cuda" else _on_cpu(recipe)
-    return _batches(recipe) | _algorithm(recipe) | _seeds(seed) | _plug_ins() | device
+    return _batches(recipe) | _algorithm(recipe) | _engine(recipe) | _seeds(recipe, seed) | _plug_ins(recipe) | device
+
+
+def engines(recipe: Recipe) -> tuple[str, str, str]:
+    """Where the actor, the reference and the critic have their engine's settings."""
+    if recipe.engine == "megatron":
+        return f"{ACTOR}.megatron", f"{REFERENCE}.megatron", "critic.megatron"
+    return f"{ACTOR}.fsdp_config", f"{REFERENCE}.fsdp_config", "critic.fsdp"
+
+
+def offload(recipe: Recipe, what: str) -> Settings:
+    """`what` is 'optimizer' or 'param'. verl always offloads the reference."""
+    actor, _, critic = engines(recipe)
+    return {f"{engine}.{what}_offload": True for engine in (actor, critic)}
+
+
+def micro_batches(size: int) -> Settings:
+    return {
+        f"{ACTOR}.ppo_micro_batch_size_per_gpu": size,
+        f"{REFERENCE}.log_prob_micro_batch_size_per_gpu": size,
+        f"{ROLLOUT}.log_prob_micro_batch_size_per_gpu": size,
+    }
+
+
+def grpo_fallback(recipe: Recipe) -> Settings:
+    """What turns a PPO run into GRPO, as the arm grpo has it. A run without a KL term stays without one."""
+    placement = "none" if recipe.kl.placement == "none" else "loss"
+    kl = recipe.kl.model_copy(update={"placement": placement, "schedule": "fixed"})
+    as_grpo = recipe.model_copy(update={"algorithm": "grpo", "kl": kl})
+    before, after = _algorithm(recipe), _algorithm(as_grpo)
+    return {key: value for key, value in after.items() if value != before[key]} | {"algorithm.kl_ctrl.kl_coef": 0.0}
+
+
+def length_dependent(recipe: Recipe, steps_per_epoch: int, steps: int, sequences: int) -> Settings:
+    """What follows from the run's length, which `verl.` settings can change."""
+    return {
+        "trainer.save_freq": recipe.save_every or steps_per_epoch,
+        "algorithm.kl_ctrl.horizon": recipe.kl.horizon or scaled_horizon(steps, sequences, recipe.kl),
+    }
 
 
 def locations(model: str, data: Path) -> Settings:
@@ -45,10 +85,24 @@ def guarantees(recipe: Recipe, steps_per_epoch: int) -> Settings:
         "data.train_max_samples": -1,
         "data.val_max_samples": -1,
         "trainer.device": recipe.hardware.device,
-        "trainer.n_gpus_per_node": recipe.hardware.ranks,
+        "trainer.n_gpus_per_node": recipe.actor_ranks,
         "trainer.nnodes": 1,
         "trainer.v1.trainer_mode": "sync",
+        # Each launch names its checkpoint. verl's rotation can delete the only good one.
         "trainer.resume_mode": "disable",
+        "trainer.max_actor_ckpt_to_keep": None,
+        "trainer.max_critic_ckpt_to_keep": None,
+        "trainer.remove_previous_ckpt_in_save": False,
+        "trainer.del_local_ckpt_after_load": False,
+        **{
+            f"{role}.checkpoint.{key}": value
+            for role in (ACTOR, "critic")
+            for key, value in {
+                "save_contents": _WHOLE_STATE,
+                "load_contents": _WHOLE_STATE,
+                "async_save": False,
+            }.items()
+        },
         # verl loads the reference only for a KL term. With this one on in every arm, at a coefficient of 0 if
         # need be, all arms log KL from the same line of verl.
         "algorithm.use_kl_in_reward": True,
@@ -63,9 +117,7 @@ def _batches(recipe: Recipe) -> Settings:
         "data.max_response_length": recipe.rollout.max_response_tokens,
         "data.dataloader_num_workers": 0,  # rows are plain text until the agent loop
         f"{ACTOR}.ppo_mini_batch_size": recipe.actor.mini_batch,
-        f"{ACTOR}.ppo_micro_batch_size_per_gpu": recipe.micro_batch,
-        f"{REFERENCE}.log_prob_micro_batch_size_per_gpu": recipe.micro_batch,
-        f"{ROLLOUT}.log_prob_micro_batch_size_per_gpu": recipe.micro_batch,
+        **micro_batches(recipe.micro_batch),
         f"{ROLLOUT}.tensor_model_parallel_size": recipe.rollout.tensor_parallel,
         "critic.ppo_mini_batch_size": recipe.critic.mini_batch,
         "critic.ppo_micro_batch_size_per_gpu": recipe.micro_batch,  # required, though only the next line is read
@@ -79,40 +131,50 @@ def _algorithm(recipe: Recipe) -> Settings:
         "algorithm.adv_estimator": "gae" if is_ppo else "grpo",
         "critic.enable": is_ppo,
         f"{ROLLOUT}.n": 1 if is_ppo else recipe.grpo.samples,
-        f"{ACTOR}.strategy": "fsdp2",
         f"{ACTOR}.optim.lr": recipe.actor.lr,
         f"{ACTOR}.entropy_coeff": recipe.actor.entropy_bonus,
-        "critic.strategy": "fsdp2",
         "critic.optim.lr": recipe.critic.lr,
         "algorithm.kl_penalty": kl.estimator,
         "algorithm.kl_ctrl.type": "adaptive" if kl.schedule == "phased" else "fixed",
         "algorithm.kl_ctrl.kl_coef": kl.coef,
         "algorithm.kl_ctrl.target_kl": kl.target,
-        "algorithm.kl_ctrl.horizon": kl.horizon,
         f"{ACTOR}.use_kl_loss": kl.placement == "loss",
         f"{ACTOR}.kl_loss_coef": kl.coef if kl.placement == "loss" else 0.0,
         f"{ACTOR}.kl_loss_type": kl.estimator,
     }
 
 
-def _seeds(seed: int) -> Settings:
+def _engine(recipe: Recipe) -> Settings:
+    settings: Settings = {f"{role}.strategy": recipe.engine for role in (ACTOR, "critic")}
+    settings |= {f"{model}.use_remove_padding": recipe.packing for model in MODELS}
+    if recipe.engine == "megatron":
+        for engine in engines(recipe):
+            settings[f"{engine}.tensor_model_parallel_size"] = recipe.rollout.tensor_parallel
+            settings[f"{engine}.use_remove_padding"] = recipe.packing
+    return settings
+
+
+def _seeds(recipe: Recipe, seed: int) -> Settings:
     return {
         "data.seed": seed,
         f"{ROLLOUT}.seed": seed * _ROLLOUT_SEED_SPACING,
         f"{ACTOR}.data_loader_seed": seed,
         "critic.data_loader_seed": seed,
-        **{f"{engine}.seed": seed for engine in ENGINES},  # the critic's seeds its new head
+        **{f"{engine}.seed": seed for engine in engines(recipe)},  # the critic's seeds its new head
     }
 
 
-def _plug_ins() -> Settings:
+def _plug_ins(recipe: Recipe) -> Settings:
+    profiling: Settings = {"global_profiler.tool": "nsys", "global_profiler.steps": recipe.running.profile_steps}
+    profiling |= {f"{profiler}.{key}": True for profiler in PROFILERS for key in ("enable", "all_ranks")}
     return {
+        **(profiling if recipe.running.profile_steps else {}),
         "reward.custom_reward_function.path": "pkg://klrepro.train.reward",
         "reward.custom_reward_function.name": "strict_reward",
         f"{ROLLOUT}.agent.default_agent_loop": AGENT_LOOP,
         "trainer.v1.sampler.custom_sampler.path": "pkg://klrepro.train.replay",
         "trainer.v1.sampler.custom_sampler.name": "WholeBatchBuffer",
-        "trainer.logger": ["console"],  # verl's default includes wandb
+        "trainer.logger": ["console"] + ["tensorboard"] * recipe.running.tensorboard,  # verl's default includes wandb
         "trainer.project_name": "klrepro",
     }
 
@@ -121,12 +183,10 @@ def _on_gpus(recipe: Recipe) -> Settings:
     return {
         f"{ROLLOUT}.name": "vllm",
         f"{ROLLOUT}.gpu_memory_utilization": recipe.rollout.memory_share,
-        # These four change memory and not the maths. Without them vLLM's share and Adam's moments overfill a card.
+        # These change memory and not the maths. Without them vLLM's share and Adam's moments overfill a card.
         f"{ROLLOUT}.max_model_len": "${klrepro.sum:${data.max_prompt_length},${data.max_response_length}}",
-        f"{ACTOR}.fsdp_config.optimizer_offload": True,
-        "critic.fsdp.optimizer_offload": True,
+        **offload(recipe, "optimizer"),
         f"{ACTOR}.entropy_from_logits_with_chunking": True,
-        **{f"{model}.use_remove_padding": True for model in MODELS},
     }
 
 
@@ -135,10 +195,9 @@ def _on_cpu(recipe: Recipe) -> Settings:
         f"{ROLLOUT}.name": CPU_ROLLOUT,
         f"{ROLLOUT}.dtype": "float32",
         f"{ACTOR}.use_torch_compile": False,
-        **{f"{engine}.use_torch_compile": False for engine in ENGINES},
-        **{f"+{engine}.mixed_precision": {"param_dtype": "fp32"} for engine in ENGINES},
+        **{f"{engine}.use_torch_compile": False for engine in engines(recipe)},
+        **{f"+{engine}.mixed_precision": {"param_dtype": "fp32"} for engine in engines(recipe)},
         **{f"+{model}.override_config.attn_implementation": "sdpa" for model in MODELS},
-        **{f"{model}.use_remove_padding": False for model in MODELS},  # packing needs flash-attn
         **{f"{model}.enable_gradient_checkpointing": False for model in MODELS},
         # Each of these is a process that imports torch; verl starts eight of each.
         f"{ROLLOUT}.agent.num_workers": 1,

@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
+from klrepro.files import digest_of_value
 from klrepro.record import FORMAT
 
 
@@ -14,7 +15,10 @@ class Source(BaseModel):
 
 class Manifest(BaseModel):
     format: int = FORMAT
+    run_id: str
+    """Random. It ties the record to its checkpoints."""
     study: str
+    base: str | None = None
     purpose: str
     arm: str
     seed: int
@@ -23,12 +27,15 @@ class Manifest(BaseModel):
     epochs: int
     problems: dict[str, int]
     """The size of each split."""
+    skipped_each_epoch: int = 0
     model: Source
     dataset: Source
     config: dict[str, Any]
     """The recipe, and verl's resolved config."""
     config_hash: str
     changes: list[str]
+    settings: dict[str, Any] = {}
+    """The values of `changes`, as they were given. Unlike `config`, they come before a sweep's scaling."""
     protocol_hash: str
     versions: dict[str, str]
     hardware: dict[str, Any]
@@ -37,3 +44,8 @@ class Manifest(BaseModel):
     seconds: float | None = None
     files: dict[str, str] = {}
     """SHA-256 of every other file of the record, once the run has ended."""
+
+    @property
+    def start_id(self) -> str:
+        """The same for all runs that start from one model on one set of problems."""
+        return digest_of_value([self.model.revision, self.dataset.revision])[:12]

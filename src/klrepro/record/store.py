@@ -1,100 +1,129 @@
 """One run's folder."""
 
-import gzip
 import json
 import math
-import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
-from klrepro.errors import InputError, brief
-from klrepro.files import digest_of_file, write_atomically, write_json
+from klrepro.errors import InputError
+from klrepro.files import append_lines, digest_of_file, write_atomically, write_json
 from klrepro.paths import run_folder
-from klrepro.record import FORMAT
-from klrepro.record.answers import Answer
+from klrepro.record.answers import Answer, read_answers, write_answers
+from klrepro.record.documents import parse_lines, read_document
+from klrepro.record.history import PATH_EVENTS, History, surviving
 from klrepro.record.manifest import Manifest
 
 METRICS = "metrics.jsonl"
 EVENTS = "events.jsonl"
-_MANIFEST = "manifest.json"
+MANIFEST = "manifest.json"
 
 
 @dataclass(frozen=True)
 class RunRecord:
     folder: Path
 
+    def exists(self) -> bool:
+        return (self.folder / MANIFEST).exists()
+
     def is_finished(self) -> bool:
-        return (self.folder / _MANIFEST).exists() and self.read_manifest().status != "unfinished"
+        return self.exists() and self.read_manifest().status != "unfinished"
+
+    def has_progress(self) -> bool:
+        return self.is_finished() or bool(self._raw_lines(METRICS))
 
     def write_manifest(self, manifest: Manifest) -> None:
-        write_json(self.folder / _MANIFEST, manifest.model_dump())
+        write_json(self.folder / MANIFEST, manifest.model_dump())
 
     def read_manifest(self) -> Manifest:
-        path = self.folder / _MANIFEST
-        try:
-            values = json.loads(path.read_bytes())
-            if isinstance(values, dict) and values.get("format") != FORMAT:
-                raise InputError(f"{path} has format {values.get('format')}, and this klrepro reads format {FORMAT}.")
-            return Manifest.model_validate(values)
-        except ValidationError as error:
-            problem = error.errors()[0]
-            raise InputError(f"{path} is damaged: {'.'.join(map(str, problem['loc']))}: {problem['msg']}.") from None
-        except ValueError as error:
-            raise InputError(f"{path} is damaged: {error}.") from None
+        return read_document(self.folder / MANIFEST, Manifest)
 
-    def append_metrics(self, step: int, metrics: Mapping[str, Any]) -> None:
-        self._append(METRICS, {"step": step} | {name: _plain(value) for name, value in metrics.items()})
+    def write_step(self, step: int, metrics: Mapping[str, Any]) -> None:
+        """A step that saves is written twice: at its checkpoint, and again with its evaluation's metrics."""
+        line = {"step": step} | _plain(metrics)
+        last = self._raw_lines(METRICS)[-1:]
+        if any(old["step"] == step for old in surviving(parse_lines(self.folder / METRICS, last))):
+            self._rewrite(METRICS, [*self.read_lines(METRICS)[:-1], line])
+        else:
+            self._append(METRICS, line)
 
     def append_event(self, step: int, event: str, **details: Any) -> None:
-        self._append(EVENTS, {"step": step, "event": event, **details})
+        now = datetime.now(UTC).isoformat(timespec="seconds")
+        self._append(EVENTS, {"step": step, "event": event, "time": now} | _plain(details))
 
     def read_lines(self, name: str) -> list[dict[str, Any]]:
-        """The lines of METRICS or EVENTS. A last line that is still being written is left out."""
-        path = self.folder / name
-        return _parse_lines(path, path.read_bytes().split(b"\n")[:-1]) if path.exists() else []
+        """The lines of METRICS or EVENTS, abandoned ones too. A last line that is still being written is left out."""
+        lines = parse_lines(self.folder / name, self._raw_lines(name))
+        for number, line in enumerate(lines, 1):
+            if not isinstance(line.get("step"), int) or (name == EVENTS and not {"event", "time"} <= set(line)):
+                raise InputError(f"{self.folder / name}, line {number} is damaged: a field is missing.")
+        return lines
+
+    def steps(self) -> list[dict[str, Any]]:
+        """The metrics of the surviving path."""
+        return surviving(self.read_lines(METRICS))
+
+    def history(self) -> History:
+        return History(self.read_lines(EVENTS))
+
+    def rewind(self, step: int) -> None:
+        """Marks all that came after `step` as abandoned. If this is cut short, calling it again finishes it."""
+        for name in (EVENTS, METRICS):
+            lines = self.read_lines(name)
+            for line in lines:
+                if line["step"] > step and (name == METRICS or line["event"] in PATH_EVENTS):
+                    line["abandoned"] = True
+            self._rewrite(name, lines)
+        evaluated = self.history().evaluated_epochs
+        for path in sorted(self.folder.glob("answers/*.jsonl.gz")):
+            name = path.name.removesuffix(".jsonl.gz")
+            if name.rpartition("-")[2] not in map(str, evaluated):
+                aside = path.parent / "abandoned"
+                aside.mkdir(exist_ok=True)
+                path.rename(aside / f"{name}.{len(list(aside.glob(f'{name}.*'))) + 1}.jsonl.gz")
 
     def answers_file(self, split: str, epoch: int) -> Path:
         return self.folder / "answers" / f"{split}-{epoch}.jsonl.gz"
 
     def write_answers(self, split: str, epoch: int, answers: Sequence[Answer]) -> None:
-        lines = "".join(json.dumps(asdict(answer)) + "\n" for answer in sorted(answers, key=lambda answer: answer.id))
-        write_atomically(self.answers_file(split, epoch), gzip.compress(lines.encode(), mtime=0))
+        write_answers(self.answers_file(split, epoch), answers)
 
     def read_answers(self, split: str, epoch: int) -> list[Answer]:
-        path = self.answers_file(split, epoch)
-        try:
-            return [Answer(**row) for row in _parse_lines(path, gzip.decompress(path.read_bytes()).splitlines())]
-        except (gzip.BadGzipFile, zlib.error, EOFError, TypeError) as error:
-            raise InputError(f"{path} is damaged ({brief(error)}).") from None
+        return read_answers(self.answers_file(split, epoch))
+
+    def changed_files(self, manifest: Manifest) -> list[str]:
+        """Those that were changed, added or removed since the run ended."""
+        present = self.checksums() if manifest.status != "unfinished" else {}
+        return sorted(name for name in manifest.files | present if manifest.files.get(name) != present.get(name))
 
     def checksums(self) -> dict[str, str]:
-        paths = [self.folder / METRICS, self.folder / EVENTS, *sorted(self.folder.glob("answers/*.jsonl.gz"))]
+        paths = [self.folder / METRICS, self.folder / EVENTS, *sorted(self.folder.glob("answers/**/*.jsonl.gz"))]
         return {str(path.relative_to(self.folder)): digest_of_file(path) for path in paths if path.exists()}
 
+    def _raw_lines(self, name: str) -> list[bytes]:
+        path = self.folder / name
+        return path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+
     def _append(self, name: str, line: Mapping[str, Any]) -> None:
-        with (self.folder / name).open("a") as file:
-            file.write(json.dumps(line, allow_nan=False) + "\n")
+        append_lines(self.folder / name, _as_line(line))
+
+    def _rewrite(self, name: str, lines: Sequence[Mapping[str, Any]]) -> None:
+        write_atomically(self.folder / name, "".join(map(_as_line, lines)))
 
 
 def find_records(study_folder: Path) -> list[RunRecord]:
-    return [RunRecord(path.parent) for path in sorted(study_folder.glob(str(run_folder("*", "*") / _MANIFEST)))]
+    return [RunRecord(path.parent) for path in sorted(study_folder.glob(str(run_folder("*", "*") / MANIFEST)))]
+
+
+def _as_line(values: Mapping[str, Any]) -> str:
+    return json.dumps(values, allow_nan=False) + "\n"
 
 
 def _plain(value: Any) -> Any:
     """NumPy and torch scalars become numbers. JSON has no NaN, so those become text that float() reads back."""
+    if isinstance(value, Mapping):
+        return {name: _plain(inner) for name, inner in value.items()}
     value = value.item() if hasattr(value, "item") else value
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def _parse_lines(path: Path, lines: Sequence[bytes]) -> list[dict[str, Any]]:
-    rows = []
-    for number, line in enumerate(lines, 1):
-        try:
-            rows.append(json.loads(line))
-        except ValueError as error:
-            raise InputError(f"{path}, line {number} is damaged: {error}.") from None
-    return rows

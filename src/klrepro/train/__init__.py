@@ -1,1 +1,1 @@
-"""Training with verl's own trainer. `supervisor` starts `driver` in a process of its own, which starts Ray."""
+"""Training with verl's own trainer. `supervisor` has `launcher` start `driver`, which starts Ray."""

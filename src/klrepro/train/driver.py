@@ -1,4 +1,4 @@
-"""The process that starts Ray and runs verl: `python -m klrepro.train.driver FOLDER`.
+"""The process that starts Ray, runs verl and exports the actor: `python -m klrepro.train.driver FOLDER`.
 
 FOLDER is laid out by `launch`. All output is chatter for the log; the cause of a failure is left in a file.
 """
@@ -8,15 +8,39 @@ import re
 import sys
 import traceback
 from pathlib import Path
+from typing import Any
 
 from klrepro.errors import InputError, KlreproError, brief
 from klrepro.files import write_atomically
-from klrepro.train.launch import CAUSE_FILE, CONFIG_FILE
+from klrepro.record.store import RunRecord
+from klrepro.train.launch import CAUSE_FILE, CONFIG_FILE, STAGE_FILE
 from klrepro.train.local_ray import start_local_ray
+from klrepro.train.scratch import Scratch
 
 
-def train(folder: Path) -> None:
+def drive(folder: Path) -> None:
     from omegaconf import OmegaConf
+
+    from klrepro.train.export import export_actor
+
+    config = OmegaConf.create(json.loads((folder / CONFIG_FILE).read_text()))
+    OmegaConf.set_struct(config, True)
+    record, scratch = RunRecord(folder / "record"), Scratch(folder / "scratch")
+    if config.klrepro.trains:
+        _train(folder, config)
+    step = record.history().newest_checkpoint
+    if config.klrepro.trains and step != config.klrepro.steps:
+        raise KlreproError(f"verl returned before the last step: its newest checkpoint is of step {step}.")
+    write_atomically(folder / STAGE_FILE, "export")
+    engine = config.actor_rollout_ref.actor.strategy
+    finite = export_actor(
+        scratch.checkpoint(step) / "actor", scratch.export, engine, list(config.klrepro.stop_token_ids)
+    )
+    record.append_event(step, "export", finite=finite)
+
+
+def _train(folder: Path, config: Any) -> None:
+    import ray
     from verl.trainer.constants_ppo import get_ppo_ray_runtime_env
     from verl.trainer.main_ppo import run_ppo
     from verl.trainer.ppo.utils import need_critic, need_reference_policy
@@ -24,14 +48,14 @@ def train(folder: Path) -> None:
 
     from klrepro.train.runner import Runner
 
-    config = OmegaConf.create(json.loads((folder / CONFIG_FILE).read_text()))
-    OmegaConf.set_struct(config, True)
     try:
         validate_config(config, use_reference_policy=need_reference_policy(config), use_critic=need_critic(config))
     except Exception as error:
         raise InputError(f"verl refuses these settings: {describe(error)}") from error
-    start_local_ray(folder, config.trainer.n_gpus_per_node, get_ppo_ray_runtime_env(config))
+    ranks = config.trainer.n_gpus_per_node + config.klrepro.critic_ranks
+    start_local_ray(folder, ranks, get_ppo_ray_runtime_env(config))
     run_ppo(config, Runner)
+    ray.shutdown()  # the export needs the memory
 
 
 def describe(error: BaseException) -> str:
@@ -54,10 +78,10 @@ def _hydra_cause(error: BaseException) -> BaseException | None:
 def main() -> None:
     folder = Path(sys.argv[1])
     try:
-        train(folder)
+        drive(folder)
     except Exception as error:
+        write_atomically(folder / CAUSE_FILE, describe(error))  # first, since the log's disk may be full
         traceback.print_exc()
-        write_atomically(folder / CAUSE_FILE, describe(error))
         sys.exit(error.exit_code if isinstance(error, InputError) else KlreproError.exit_code)
 
 

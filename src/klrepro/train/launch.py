@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -10,53 +11,72 @@ from typing import Any, cast
 
 from omegaconf import OmegaConf
 
-from klrepro.files import write_json
 from klrepro.hardware import Machine
 from klrepro.recipe.compose import VerlConfig, apply_settings
 from klrepro.recipe.plan import Run
 from klrepro.recipe.translate import ROLLOUT, locations
 from klrepro.train.local_ray import isolation_environment
+from klrepro.train.recovery import Attempt
+from klrepro.train.scratch import Scratch
 
 CONFIG_FILE = "config.json"
 CAUSE_FILE = "cause.txt"
+STAGE_FILE = "stage.txt"
+FOLDER_PREFIX = "klr-"
 
 # Ray's sockets go below this folder, and a socket's path may have only 107 bytes.
 _USABLE_TEMPORARY_FOLDER = re.compile(r"[\w/.-]{1,22}", re.ASCII)
 # What would tie this run to somebody else's Ray, or to the ranks of a surrounding job.
 _FOREIGN_VARIABLES = ("RAY_ADDRESS", "RAY_AUTH_TOKEN", "RAY_REDIS_ADDRESS", "RAY_JOB_CONFIG_JSON_ENV_VAR", "RANK")
 _MAX_THREADS_BESIDE_GPUS = 8
+_NSIGHT = "global_profiler.global_tool_config.nsys"
 
 
 @contextmanager
-def launch_folder(run: Run, stop_token_ids: Sequence[int], links: Mapping[str, Path]) -> Iterator[Path]:
-    """`links` names the model, data, record and checkpoints folders.
+def launch_folder(links: Mapping[str, Path]) -> Iterator[Path]:
+    """`links` names the model, data, record and scratch folders.
 
     verl reaches them through links in here, so no character in a user's path can trouble Hydra, Ray or datasets.
     """
     usual = tempfile.gettempdir()
     parent = usual if _USABLE_TEMPORARY_FOLDER.fullmatch(usual) else "/tmp"
-    with tempfile.TemporaryDirectory(prefix="klr-", dir=parent, ignore_cleanup_errors=True) as name:
-        folder = Path(name)
+    with tempfile.TemporaryDirectory(prefix=FOLDER_PREFIX, dir=parent, ignore_cleanup_errors=True) as name:
+        folder = Path(name).resolve()
         for link, target in links.items():
             (folder / link).symlink_to(target.resolve())
-        write_json(folder / CONFIG_FILE, launch_config(run, stop_token_ids, folder))
         yield folder
 
 
-def launch_config(run: Run, stop_token_ids: Sequence[int], folder: Path) -> VerlConfig:
-    config = OmegaConf.create(run.verl)
+def launch_config(
+    run: Run, attempt: Attempt, stop_token_ids: Sequence[int], folder: Path, gpus: Sequence[str] = ()
+) -> VerlConfig:
+    config, scratch = OmegaConf.create(run.verl_with(attempt.settings)), Scratch(folder / "scratch")
     ours: dict[str, Any] = {
-        "record": str(folder / "record"),
-        "data": str(folder / "data"),
+        "folder": str(folder),
+        "trains": attempt.trains,
         "steps": run.steps,
         "stop_token_ids": list(stop_token_ids),
-        "kl": run.recipe.kl.model_dump(),
+        "kl": attempt.kl.model_dump(),
+        "guard": run.recipe.guard.model_dump(),
+        "critic_ranks": run.recipe.critic_ranks,
+        "gpus": list(gpus),
     }
     settings = {
         "+klrepro": ours,
-        "trainer.default_local_dir": str(folder / "checkpoints"),
+        "trainer.default_local_dir": str(scratch.checkpoints),
+        "trainer.val_before_train": attempt.evaluates_first,
         f"{ROLLOUT}.agent.agent_loop_config_path": str(folder / "agent_loop.yaml"),
+        # Ray would put the profiles among its own logs, which go with this folder.
+        **{
+            f"+{_NSIGHT}.{who}_nsight_options.o": str(scratch.profiles / f"{who}-%p")
+            for who in ("controller", "worker")
+        },
     }
+    if attempt.step:
+        settings |= {
+            "trainer.resume_mode": "resume_path",
+            "trainer.resume_from_path": str(scratch.checkpoint(attempt.step)),
+        }
     apply_settings(config, locations(str(folder / "model"), folder / "data") | settings)
     (folder / "agent_loop.yaml").symlink_to(Path(__file__).with_name("agent_loop.yaml"))
     return cast(VerlConfig, OmegaConf.to_container(config))
@@ -69,6 +89,9 @@ def driver_environment(run: Run, machine: Machine, folder: Path) -> dict[str, st
     environment |= isolation_environment(folder) | {
         "TMPDIR": str(folder),
         "HF_DATASETS_CACHE": str(folder / "datasets"),
+        "TENSORBOARD_DIR": str(Scratch(folder / "scratch").tensorboard),
+        # Under Nsight, Ray starts whichever `python` comes first.
+        "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)]),
         "PYTHONUNBUFFERED": "1",
         "RAY_COLOR_PREFIX": "0",
     }

@@ -39,6 +39,13 @@ def isolation_environment(folder: Path) -> dict[str, str]:
     }
 
 
+def use_own_rendezvous() -> None:
+    """For a rank, before it joins its process group. Separate worker groups must not meet in one file."""
+    method, group = os.environ.get("DIST_INIT_METHOD", ""), os.environ["WG_PREFIX"]
+    if method.startswith("file://") and not method.endswith(group):
+        os.environ["DIST_INIT_METHOD"] = f"{method}-{group}"
+
+
 def start_local_ray(folder: Path, ranks: int, runtime_env: dict[str, Any]) -> None:
     if any(os.environ.get(name) != value for name, value in isolation_environment(folder).items()):
         raise RuntimeError("Ray must be started in a process that has isolation_environment().")

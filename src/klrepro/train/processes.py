@@ -5,7 +5,10 @@ import ctypes
 import os
 import signal
 import subprocess
+import threading
+import time
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from types import FrameType
 from typing import IO
 
@@ -46,6 +49,35 @@ def contained(
         _libc.prctl(_PR_SET_CHILD_SUBREAPER, 0, 0, 0, 0)
         for number, handler in handlers.items():
             signal.signal(number, handler)
+
+
+def end_session(session: int, folder: Path) -> None:
+    """Ends what kill -9 left of a `contained` child, whose id was `session`.
+
+    The id may have been given out again, so a process must also be using the child's private `folder`.
+    """
+    leftovers = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error, OSError):
+            if os.getsid(process.pid) == session:
+                used = [*process.cmdline(), *(file.path for file in process.open_files())]
+                if any(f"{folder}/" in text for text in used):
+                    process.kill()
+                    leftovers.append(process)
+    psutil.wait_procs(leftovers, timeout=5)
+
+
+def stop_with(pid: int) -> None:
+    """Sends this process SIGTERM once that one is gone."""
+
+    def watch() -> None:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            other = psutil.Process(pid)
+            while other.is_running() and other.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(1)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def _interrupt(number: int, frame: FrameType | None) -> None:

@@ -1,45 +1,63 @@
-"""A line for each step, read from the record as it grows."""
+"""A line for each step and each alert, read from the record as it grows."""
 
 from collections.abc import Iterator
 from statistics import fmean
-from typing import Any
 
+from klrepro.analysis.health import DESCRIPTIONS, REFERENCE_KL
 from klrepro.recipe.plan import Run, epoch_of
-from klrepro.record.store import EVENTS, METRICS, RunRecord
+from klrepro.record.history import Line
+from klrepro.record.store import RunRecord
 from klrepro.terminal import duration
+from klrepro.train.recovery import Attempt
 
 
 class Progress:
-    def __init__(self, label: str, run: Run, record: RunRecord) -> None:
+    def __init__(self, label: str, run: Run, record: RunRecord, attempt: Attempt) -> None:
         self._label, self._run, self._record = label, run, record
-        self._next_step = 0
+        self._next_step = attempt.step + (not attempt.evaluates_first) if attempt.trains else run.steps + 1
 
     def new_lines(self) -> Iterator[str]:
-        # Metrics first: a step's evaluation is recorded before its metrics are.
-        steps = self._record.read_lines(METRICS)
-        evaluations = [line for line in self._record.read_lines(EVENTS) if line["event"] == "evaluation"]
-        while evaluations and self._next_step <= len(steps):
-            yield self._line(steps[: self._next_step], evaluations)
+        steps, history = self._record.steps(), self._record.history()
+        evaluations, breach = history.of("evaluation"), history.unanswered_breach
+        while self._next_step <= len(steps):
+            step = self._next_step
+            so_far = [evaluation for evaluation in evaluations if evaluation["step"] <= step]
+            awaits_evaluation = self._run.evaluates_at(step) and not (so_far and so_far[-1]["step"] == step)
+            if awaits_evaluation or (breach and breach["step"] == step):
+                return
+            yield self._line(steps[:step], so_far[-1])
+            yield from (f"{self._label}  alert: {_alert(line)}" for line in history.of("alert") if line["step"] == step)
             self._next_step += 1
 
-    def _line(self, steps: list[dict[str, Any]], evaluations: list[dict[str, Any]]) -> str:
+    def _line(self, steps: list[Line], evaluation: Line) -> str:
         run, step = self._run, len(steps)
-        latest = [evaluation for evaluation in evaluations if evaluation["step"] <= step][-1]
         parts = [
             self._label,
             f"epoch {epoch_of(step, run.steps_per_epoch)}/{run.epochs}",
             f"step {step:{len(str(run.steps))}}/{run.steps}",
-            f"dev {latest['strict']['dev']:6.1%}",
-            f"test {latest['strict']['test']:6.1%}",
+            f"dev {evaluation['strict']['dev']:6.1%}",
+            f"test {evaluation['strict']['test']:6.1%}",
         ]
         if steps:
             parts += [
-                f"KL {float(steps[-1]['actor/reward_kl_penalty']):.4f}",
-                f"{duration(self._seconds_left(steps, latest['epoch']))} left",
+                f"KL {float(steps[-1][REFERENCE_KL]):.4f}",
+                f"{duration(self._seconds_left(steps, evaluation['epoch']))} left",
             ]
         return "  ".join(parts)
 
-    def _seconds_left(self, steps: list[dict[str, Any]], epochs_done: int) -> float:
+    def _seconds_left(self, steps: list[Line], epochs_done: int) -> float:
         a_step = fmean(line["timing_s/step"] for line in steps)
         an_evaluation = fmean([line["timing_s/testing"] for line in steps if "timing_s/testing" in line] or [0])
         return a_step * (self._run.steps - len(steps)) + an_evaluation * (self._run.epochs - epochs_done)
+
+
+def describe_breach(event: Line) -> str:
+    return f"{event['metric']} is {float(event['value']):.3g} at step {event['step']} (limit {event['limit']:g})"
+
+
+def _alert(event: Line) -> str:
+    if event["name"] == "guard":
+        return f"{describe_breach(event)}. The guard only observes."
+    return (
+        f"{DESCRIPTIONS[event['name']]} is {float(event['value']):.3g}; the post's healthy limit is {event['limit']:g}."
+    )

@@ -19,12 +19,16 @@ class Runner:
         config.transfer_queue.enable = True
         tq.init(config.transfer_queue)
         trainer: Any = RecordingTrainer(config)
-        trainer.init()
-        agent_loops = AgentLoopManagerTQ.create(
-            config=config,
-            llm_client=trainer.get_llm_client(),
-            teacher_client=trainer.get_teacher_client(),
-            reward_loop_worker_handles=trainer.get_reward_handles(),
-        )
-        trainer.fit(agent_loops)
+        try:
+            trainer.init()
+            agent_loops = AgentLoopManagerTQ.create(
+                config=config,
+                llm_client=trainer.get_llm_client(),
+                teacher_client=trainer.get_teacher_client(),
+                reward_loop_worker_handles=trainer.get_reward_handles(),
+            )
+            trainer.fit(agent_loops)
+        except Exception:
+            trainer.note_stage()
+            raise
         trainer.logger.finish()

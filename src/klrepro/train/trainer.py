@@ -1,73 +1,149 @@
-"""verl's synchronous trainer, with a KL schedule and a run record hung on its hooks. The algorithms are verl's."""
+"""verl's synchronous trainer, with a KL schedule, a guard and a record hung on its hooks. The algorithms are verl's."""
 
+import time
 from pathlib import Path
 from typing import Any
 
 import ray
-import torch
 from omegaconf import DictConfig
-from verl.single_controller.base.decorator import Dispatch, register
 from verl.trainer.ppo.core_algos import FixedKLController, get_kl_controller
 from verl.trainer.ppo.utils import Role
 from verl.trainer.ppo.v1.trainer_sync import PPOTrainerSync
-from verl.workers.engine_workers import TrainingWorker
 
+from klrepro.analysis.health import limits_on
+from klrepro.analysis.protocol import load_protocol
+from klrepro.analysis.training import SAMPLES
+from klrepro.files import write_atomically
+from klrepro.recipe.kl_schedule import Phase, phase_at, warmup_steps
 from klrepro.recipe.plan import epoch_of
-from klrepro.recipe.schema import Kl
+from klrepro.recipe.schema import Guard, Kl
+from klrepro.record.history import Line
 from klrepro.record.store import RunRecord
 from klrepro.train.evaluation import EvaluationRecorder
-from klrepro.train.kl_phases import Phase, phase_at
-from klrepro.train.verl_private import WorkerChoice
+from klrepro.train.gpu_usage import GpuSampler
+from klrepro.train.journal import Journal
+from klrepro.train.launch import STAGE_FILE
+from klrepro.train.scratch import Scratch
+from klrepro.train.verl_private import EarlyMetrics, WorkerChoice
+from klrepro.train.workers import ResumableActor, SeededCritic
+
+# verl's timers in the order of a step. One that fails leaves no time, so the first missing is where it failed.
+_STAGE_OF_TIMER = {
+    "gen": "rollout",
+    "old_log_prob": "actor",
+    "ref": "actor",
+    "values": "critic",
+    "update_critic": "critic",
+    "update_actor": "actor",
+}
 
 
-class SeededCritic(TrainingWorker):
-    """The value head is new, and verl draws it from whatever state torch's generator is in."""
-
-    @register(dispatch_mode=Dispatch.ONE_TO_ALL)
-    def reset(self) -> None:
-        torch.manual_seed(self.engine_config.seed)
-        super().reset()
-
-
-class RecordingTrainer(WorkerChoice, PPOTrainerSync):
+class RecordingTrainer(WorkerChoice, EarlyMetrics, PPOTrainerSync):
     def __init__(self, config: DictConfig) -> None:
         super().__init__(config=config)
-        self.record = RunRecord(Path(config.klrepro.record))
-        self.kl = Kl(**config.klrepro.kl)
+        ours = config.klrepro
+        self.folder, self.kl = Path(ours.folder), Kl(**ours.kl)
+        self.record, self.scratch = RunRecord(self.folder / "record"), Scratch(self.folder / "scratch")
+        limits = limits_on(self.record.read_manifest().hardware, load_protocol().health)
+        self.journal = Journal(
+            self.record, self.scratch, Guard(**ours.guard), limits, warmup_steps(ours.steps, self.kl)
+        )
+        self.gpus = GpuSampler(ours.gpus)
         self.phase: Phase | None = None
+        self.stage: str | None = "start"
 
     def choose_workers(self) -> None:
+        actor_role = Role.ActorRolloutRef if Role.ActorRolloutRef in self.mapping else Role.ActorRollout
+        self.role_worker_mapping[actor_role] = ray.remote(ResumableActor)
         if self.use_critic:
             self.role_worker_mapping[Role.Critic] = ray.remote(SeededCritic)
+        if self.use_critic and self.config.klrepro.critic_ranks:
+            self.resource_pool_manager.resource_pool_spec["critic_pool"] = [self.config.klrepro.critic_ranks]
+            self.mapping[Role.Critic] = "critic_pool"
 
     def on_init_end(self) -> None:
         super().on_init_end()
-        self.evaluations = EvaluationRecorder(self.record, Path(self.config.klrepro.data), self.tokenizer)
+        self.evaluations = EvaluationRecorder(self.record, self.folder / "data", self.tokenizer)
         self.replay_buffer.on_evaluation_batch = self.evaluations.collect
+        self._restore_kl()
 
     def fit(self, agent_loop_manager: Any) -> None:
         self.replay_buffer.producers = agent_loop_manager.agent_loop_workers
+        self.gpus.start()
+        if "tensorboard" in self.config.trainer.logger:
+            self._drop_abandoned_curves()
+        write_atomically(self.folder / STAGE_FILE, "training")
+        self.stage = "rollout"
         super().fit(agent_loop_manager)
 
     def on_train_begin(self) -> None:
         self.logger.logger["record"] = self  # one more backend of verl's tracker, which calls `log`
 
     def on_step_begin(self) -> None:
+        self.stage, self.step_began = None, time.monotonic()
+        self.gpus.take()  # what is left from the last save and evaluation
         phase = phase_at(self.global_steps, self.config.klrepro.steps, self.kl)
         if phase != self.phase:
             self.phase, self.kl_ctrl_in_reward = phase, self._controller_for(phase)
             self.record.append_event(self.global_steps, "phase", phase=phase)
 
+    def step(self, metrics: Line, timing_raw: dict[str, float]) -> Any:
+        self.batch, self.metrics = super().step(metrics, timing_raw), metrics
+        metrics.update(self.gpus.take() | {SAMPLES: len(self.batch.keys)})
+        self.stage = "save"
+        timings = {f"timing_s/{name}": seconds for name, seconds in timing_raw.items()}
+        self.journal.review(self.global_steps, metrics | timings, self._line_so_far)
+        return self.batch
+
+    def on_step_end(self) -> None:
+        if "save_checkpoint" in self.timing_raw:
+            self.journal.commit_checkpoint(self.global_steps, self._line_so_far(), self.kl_ctrl_in_reward.value)
+        self.stage = "rollout"
+        super().on_step_end()
+
     def on_validate_end(self) -> None:
         self.evaluations.finish(self.global_steps, epoch_of(self.global_steps, self.steps_per_epoch))
 
-    def log(self, data: dict[str, Any], step: int) -> None:
-        self.record.append_metrics(step, data | {"kl/phase": self.phase})
+    def log(self, data: Line, step: int) -> None:
+        self.record.write_step(step, data | {"kl/phase": self.phase})
+        if board := self.logger.logger.get("tensorboard"):
+            board.writer.flush()  # or a kill loses up to two minutes of it
+
+    def note_stage(self) -> None:
+        """After an exception: where it came from, for the ladder."""
+        unfinished = (
+            stage
+            for timer, stage in _STAGE_OF_TIMER.items()
+            if timer not in self.timing_raw and (self.use_critic or stage != "critic")
+        )
+        write_atomically(self.folder / STAGE_FILE, self.stage or next(unfinished, "actor"))
+
+    def _line_so_far(self) -> Line:
+        line = self.metrics | {"kl/phase": self.phase}
+        timing = self.timing_raw | {"step": time.monotonic() - self.step_began}
+        self.add_batch_metrics(
+            self.batch, line, timing, self.global_steps, (self.global_steps - 1) // self.steps_per_epoch
+        )
+        return line
+
+    def _restore_kl(self) -> None:
+        """verl's checkpoint leaves the coefficient out."""
+        history = self.record.history()
+        phase, checkpoint = history.last("phase"), history.last("checkpoint")
+        if phase and checkpoint:
+            self.phase, self.kl_ctrl_in_reward = phase["phase"], self._controller_for(phase["phase"])
+            self.kl_ctrl_in_reward.value = float(checkpoint["kl_coef"])
 
     def _controller_for(self, phase: Phase) -> Any:
         settings = self.config.algorithm.kl_ctrl
-        if phase == "warmup":
+        # Adapting 0 would keep it 0, until one KL that is NaN.
+        if phase == "warmup" or settings.kl_coef == 0:
             return FixedKLController(settings.kl_coef)
         if phase == "acceleration":
             return FixedKLController(settings.kl_coef * self.kl.acceleration_scale)
         return get_kl_controller(settings)
+
+    def _drop_abandoned_curves(self) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        SummaryWriter(self.scratch.tensorboard, purge_step=self.global_steps + 1).close()

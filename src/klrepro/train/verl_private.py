@@ -24,6 +24,15 @@ class WorkerChoice:
         self.choose_workers()
 
 
+class EarlyMetrics:
+    """For a trainer. verl adds rewards, lengths and timings to a step's metrics only after its save and evaluation."""
+
+    def add_batch_metrics(
+        self, batch: Any, metrics: dict[str, Any], timing: dict[str, float], step: int, epoch: int
+    ) -> None:
+        self._compute_metrics(batch, metrics, timing, global_steps=step, epoch=epoch)  # type: ignore[attr-defined]
+
+
 class Polling:
     """For a replay buffer: `while_waiting` runs each time that it finds its batch not yet ready."""
 

@@ -1,0 +1,13 @@
+# Ten seeds an arm can tell a collapse rate of 30% from one of 90%; 20% from 60% takes seeds=23.
+purpose: how often PPO collapses with and without KL, when nothing steps in
+base: mini
+seeds: 10
+recipe:
+  guard.mode: observe
+variants:
+  kl_ppo: {arm: kl_ppo}
+  no_kl: {arm: no_kl}
+  kl_ppo_lr_x10: {arm: kl_ppo, scale: {actor.lr: 10}}
+  no_kl_lr_x10: {arm: no_kl, scale: {actor.lr: 10}}
+  kl_ppo_lr_x100: {arm: kl_ppo, scale: {actor.lr: 100}}
+  no_kl_lr_x100: {arm: no_kl, scale: {actor.lr: 100}}

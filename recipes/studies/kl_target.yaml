@@ -1,0 +1,9 @@
+purpose: what the KL target, the KL estimator and the guard's choice of KL change
+base: mini
+seeds: 3
+variants:
+  target_0.015: {arm: kl_ppo, recipe: {kl.target: 0.015}}
+  target_0.02: {arm: kl_ppo, recipe: {kl.target: 0.02}}
+  target_0.025: {arm: kl_ppo, recipe: {kl.target: 0.025}}
+  guard_on_reference: {arm: kl_ppo, recipe: {guard.watch: reference_kl}}
+  estimator_kl: {arm: kl_ppo, recipe: {kl.estimator: kl}}

@@ -1,0 +1,67 @@
+"""A study's evaluations/ folder: test answers generated outside training."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from klrepro.errors import KlreproError
+from klrepro.files import digest_of_file, write_json
+from klrepro.record import FORMAT
+from klrepro.record.answers import Answer, read_answers, write_answers
+from klrepro.record.documents import read_document
+
+BASELINE = "few-shot"
+
+
+def export_name(arm: str, seed: int | str) -> str:
+    return f"{arm}-seed-{seed}"
+
+
+class Note(BaseModel):
+    format: int = FORMAT
+    of: str
+    """A run's id, or for the baseline the id of the starting model and the problems."""
+    epoch: int
+    shots: int
+    engine: str
+    sha256: str = ""
+    """Of the answers' file."""
+
+
+@dataclass(frozen=True)
+class StoredEvaluation:
+    study_folder: Path
+    name: str
+
+    @property
+    def note_file(self) -> Path:
+        return self.study_folder / "evaluations" / f"{self.name}.json"
+
+    @property
+    def answers_file(self) -> Path:
+        return self.note_file.with_suffix(".jsonl.gz")
+
+    def is_of(self, id: str) -> bool:
+        """False too for one that is left from a run that has since been moved away."""
+        return self.note_file.exists() and self.read_note().of == id
+
+    def is_intact(self) -> bool:
+        return self.answers_file.exists() and digest_of_file(self.answers_file) == self.read_note().sha256
+
+    def read_note(self) -> Note:
+        return read_document(self.note_file, Note)
+
+    def read_answers(self) -> list[Answer]:
+        if not self.is_intact():
+            raise KlreproError(f"{self.answers_file} is missing, or has changed since it was written.")
+        return read_answers(self.answers_file)
+
+    def write(self, note: Note, answers: Sequence[Answer]) -> None:
+        write_answers(self.answers_file, answers)
+        write_json(self.note_file, note.model_dump() | {"sha256": digest_of_file(self.answers_file)})
+
+
+def find_evaluations(study_folder: Path) -> list[StoredEvaluation]:
+    return [StoredEvaluation(study_folder, path.stem) for path in sorted(study_folder.glob("evaluations/*.json"))]

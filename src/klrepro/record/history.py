@@ -1,0 +1,55 @@
+"""What a run's events add up to. A resume and the analysis both read a run's state from here, and nowhere else."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import datetime
+from itertools import pairwise
+from typing import Any
+
+Line = dict[str, Any]
+
+# These belong to a step, and are abandoned with it. The others are about the run.
+PATH_EVENTS = ("phase", "alert", "evaluation", "checkpoint", "trusted")
+LAUNCHES = ("start", "restart")
+ANSWERS_TO_A_BREACH = ("rollback", "fallback", "stopped")
+
+
+def surviving(lines: Iterable[Line]) -> list[Line]:
+    return [line for line in lines if not line.get("abandoned")]
+
+
+@dataclass(frozen=True)
+class History:
+    events: list[Line]
+
+    def of(self, *kinds: str) -> list[Line]:
+        return [event for event in surviving(self.events) if event["event"] in kinds]
+
+    def last(self, *kinds: str) -> Line | None:
+        return next(reversed(self.of(*kinds)), None)
+
+    @property
+    def newest_checkpoint(self) -> int:
+        """A step. 0 stands for the starting weights."""
+        return max((event["step"] for event in self.of("checkpoint")), default=0)
+
+    @property
+    def rollback_target(self) -> int:
+        """The newest checkpoint from which a step has passed the guard."""
+        return max((event["step"] for event in self.of("trusted")), default=0)
+
+    @property
+    def unanswered_breach(self) -> Line | None:
+        latest = self.last("breach", *ANSWERS_TO_A_BREACH)
+        return latest if latest and latest["event"] == "breach" else None
+
+    @property
+    def evaluated_epochs(self) -> list[int]:
+        return [event["epoch"] for event in self.of("evaluation")]
+
+    @property
+    def seconds(self) -> float:
+        """From each launch to the last event before the next. Time between commands does not count."""
+        times = [(event["event"], datetime.fromisoformat(event["time"])) for event in self.events]
+        gaps = pairwise(times)
+        return sum((now - before).total_seconds() for (_, before), (kind, now) in gaps if kind not in LAUNCHES)

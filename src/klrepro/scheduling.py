@@ -1,0 +1,62 @@
+"""How rules run their jobs, and how a job's failure reaches the user."""
+
+import json
+import logging
+import os
+import sys
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+SCHEDULER_PID = "KLREPRO_SCHEDULER_PID"
+REVIEWS = ("verify", "publish")
+
+_SCHEDULER_CHATTER = ("Select jobs", "Execute ", "Touching output", "Using shell", "Conda environments")
+
+
+@dataclass(frozen=True)
+class Jobs:
+    config: dict[str, Any]
+    """The user's --config. For training, the chosen study is filled in."""
+    logs: Path
+
+    @property
+    def command(self) -> list[str]:
+        return [sys.executable, "-m", "klrepro.jobs", "--config", json.dumps(self.config)]
+
+    @property
+    def failure_note(self) -> Path:
+        return failure_note(self.logs, os.getpid())
+
+    def begin(self, logger: logging.Logger) -> None:
+        os.environ[SCHEDULER_PID] = str(os.getpid())
+        self.failure_note.unlink(missing_ok=True)
+        logger.addFilter(self._is_worth_showing)
+
+    def exit_as_the_job_did(self) -> None:
+        """Snakemake would exit with 1 for bad input too."""
+        if self.failure_note.exists():
+            raise SystemExit(int(self.failure_note.read_text()))
+
+    def _is_worth_showing(self, message: logging.LogRecord) -> bool:
+        """Once a job has stated the cause of its failure, Snakemake's account of the command would only bury it."""
+        return not (self.failure_note.exists() or message.getMessage().startswith(_SCHEDULER_CHATTER))
+
+
+def failure_note(logs: Path, scheduler_pid: int | str) -> Path:
+    return logs / f"exit-code-{scheduler_pid}"
+
+
+def requested_targets() -> Collection[str]:
+    """Snakemake reads the Snakefile before it lets it know them, so they are taken from its command line."""
+    if not set(REVIEWS) & set(sys.argv):
+        return ()
+    from snakemake.cli import get_argument_parser
+
+    return get_argument_parser().parse_known_args()[0].targets
+
+
+def only_reviews(targets: Collection[str]) -> bool:
+    """Then no study is chosen or planned, so a laptop can check and share what 8 GPUs made."""
+    return bool(targets) and set(targets) <= set(REVIEWS)

@@ -1,0 +1,137 @@
+"""Runs one attempt in a process of its own, under a watchdog, and finds out why it ended."""
+
+import contextlib
+import importlib.metadata
+import json
+import pprint
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from klrepro.errors import InputError
+from klrepro.files import read_text, write_json
+from klrepro.hardware import Machine
+from klrepro.recipe.plan import Run, data_folder
+from klrepro.record.store import EVENTS, METRICS, RunRecord
+from klrepro.terminal import duration, say
+from klrepro.train.failures import Failure, classify
+from klrepro.train.launch import (
+    CAUSE_FILE,
+    CONFIG_FILE,
+    FOLDER_PREFIX,
+    STAGE_FILE,
+    driver_environment,
+    launch_config,
+    launch_folder,
+)
+from klrepro.train.processes import contained, end_session
+from klrepro.train.progress import Progress
+from klrepro.train.recovery import Attempt
+from klrepro.train.scratch import Scratch
+
+_POLL_SECONDS = 1
+_LOG_TAIL_BYTES = 1_000_000
+_NOTE = "launched.json"
+
+
+@dataclass
+class Launcher:
+    label: str
+    run: Run
+    record: RunRecord
+    scratch: Scratch
+    model: Path
+    stop_token_ids: Sequence[int]
+    machine: Machine
+    patience: int = 1
+    """Doubles with each stall, so that a machine that is only slow gets through."""
+
+    def __call__(self, attempt: Attempt) -> Failure | None:
+        run, scratch = self.run, self.scratch
+        links = {"model": self.model, "data": data_folder(run.recipe.data), "record": self.record.folder}
+        gpus = [gpu.uuid for gpu in self.machine.gpus_for(run.recipe.hardware)]
+        (scratch.profiles if run.recipe.running.profile_steps else scratch.folder).mkdir(parents=True, exist_ok=True)
+        with launch_folder(links | {"scratch": scratch.folder}) as folder, scratch.log.open("ab") as log:
+            log.write(self._log_header(attempt).encode(errors="backslashreplace"))
+            log.flush()
+            write_json(folder / CONFIG_FILE, launch_config(run, attempt, self.stop_token_ids, folder, gpus))
+            command, log_start = [sys.executable, "-m", "klrepro.train.driver", str(folder)], log.tell()
+            with contained(command, driver_environment(run, self.machine, folder), log) as driver:
+                write_json(scratch.folder / _NOTE, {"session": driver.pid, "folder": str(folder)})
+                stall = self._watch(driver, folder, Progress(self.label, run, self.record, attempt))
+            (scratch.folder / _NOTE).unlink()
+            return stall or (self._failure(driver.returncode, folder, log_start) if driver.returncode else None)
+
+    def _log_header(self, attempt: Attempt) -> str:
+        """What `klrepro audit` needs to know of a workload."""
+        gpus = [f"GPU {gpu.index}: {gpu.name}" for gpu in self.machine.gpus_for(self.run.recipe.hardware)]
+        config = pprint.pformat(self.run.verl_with(attempt.settings))
+        return "\n".join([f"verl version: {importlib.metadata.version('verl')}", *gpus, config, ""])
+
+    def _watch(self, driver: subprocess.Popen[bytes], folder: Path, progress: Progress) -> Failure | None:
+        running, files = self.run.recipe.running, [self.record.folder / name for name in (METRICS, EVENTS)]
+        seen, since = None, time.monotonic()
+        while driver.returncode is None:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                driver.wait(_POLL_SECONDS)
+            stage = _stage(folder)
+            state = [stage, *(path.stat().st_size for path in files if path.exists())]
+            limit = 60 * self.patience * (running.stall_minutes if stage == "training" else running.start_minutes)
+            if state != seen:
+                seen, since = state, time.monotonic()
+                for line in progress.new_lines():
+                    say(line)
+            elif driver.returncode is None and time.monotonic() - since > limit:
+                self.patience *= 2
+                return Failure("stall", stage, f"There was no progress for {duration(limit)}.")
+        return None
+
+    def _failure(self, exit_code: int, folder: Path, log_start: int) -> Failure:
+        cause = _cause(folder, exit_code)
+        if exit_code == InputError.exit_code:
+            return Failure("bad input", _stage(folder), cause)
+        # Ray passes workers' output on with a delay, so their last words may be only in its own files.
+        worker_logs = list(folder.glob("ray/session_latest/logs/worker-*"))
+        output = "\n".join([cause, _tail(self.scratch.log, log_start), *map(_tail, worker_logs)])
+        with contextlib.suppress(OSError):  # the disk may be full
+            (self.scratch.folder / "ray").mkdir(exist_ok=True)
+            for path in folder.glob("ray/session_latest/logs/*.err"):
+                shutil.copy(path, self.scratch.folder / "ray")
+        return Failure(classify(output, self.run.recipe.hardware.device), _stage(folder), cause)
+
+
+def clear_leftovers(scratch: Scratch) -> None:
+    """After kill -9, some of Ray's processes live on for a while, and could still write to the run."""
+    note = scratch.folder / _NOTE
+    if note.exists():
+        launched = json.loads(note.read_text())
+        folder = Path(launched["folder"])
+        # On a shared scratch, the note may be about another machine's temporary folder.
+        if folder.name.startswith(FOLDER_PREFIX) and (folder / "scratch").resolve() == scratch.folder.resolve():
+            end_session(launched["session"], folder)
+            shutil.rmtree(folder, ignore_errors=True)
+        note.unlink()
+
+
+def _stage(folder: Path) -> str:
+    return read_text(folder / STAGE_FILE) if (folder / STAGE_FILE).exists() else "start"
+
+
+def _tail(path: Path, start: int = 0) -> str:
+    with path.open("rb") as file:
+        file.seek(max(start, path.stat().st_size - _LOG_TAIL_BYTES))
+        return file.read().decode(errors="replace")
+
+
+def _cause(folder: Path, exit_code: int) -> str:
+    if (folder / CAUSE_FILE).exists():
+        return read_text(folder / CAUSE_FILE)
+    if exit_code == -signal.SIGKILL:
+        return "The trainer was killed, which most often means that the machine ran out of memory."
+    ending = f"signal {-exit_code}" if exit_code < 0 else f"exit code {exit_code}"
+    return f"The trainer ended with {ending}."

@@ -1,0 +1,51 @@
+"""One run's folder under scratch. The record says which of the checkpoints in it are whole."""
+
+import shutil
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+from klrepro.files import flush_to_disk
+
+
+@dataclass(frozen=True)
+class Scratch:
+    folder: Path
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.folder / "checkpoints"
+
+    @property
+    def export(self) -> Path:
+        return self.folder / "export"
+
+    @property
+    def tensorboard(self) -> Path:
+        return self.folder / "tensorboard"
+
+    @property
+    def profiles(self) -> Path:
+        return self.folder / "profiles"
+
+    @property
+    def log(self) -> Path:
+        return self.folder / "verl.log"
+
+    def checkpoint(self, step: int) -> Path:
+        return self.checkpoints / f"global_step_{step}"
+
+    def checkpoint_bytes(self, step: int) -> int:
+        return sum(path.stat().st_size for path in self._files(step))
+
+    def flush_checkpoint(self, step: int) -> None:
+        for path in self._files(step):
+            flush_to_disk(path)
+
+    def keep_only(self, steps: Collection[int]) -> None:
+        """Also removes what a save that was cut short has left."""
+        for folder in set(self.checkpoints.glob("global_step_*")) - set(map(self.checkpoint, steps)):
+            shutil.rmtree(folder)
+
+    def _files(self, step: int) -> list[Path]:
+        return [path for path in self.checkpoint(step).rglob("*") if path.is_file()]
