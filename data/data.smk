@@ -2,11 +2,11 @@ rule problems:
     output:
         study.problem_files,
     log:
-        study.logs / "problems.log",
+        jobs.logs / "problems.log",
     conda:
         "../environment.yml"
     params:
-        job=study.job_command,
+        job=jobs.command,
     shell:
         "{params.job:q} --log {log:q} problems"
 
@@ -18,11 +18,11 @@ rule model:
     output:
         touch(study.model_marker),
     log:
-        study.logs / "model.log",
+        jobs.logs / "model.log",
     conda:
         "../environment.yml"
     threads: workflow.cores
     params:
-        job=study.job_command,
+        job=jobs.command,
     shell:
         "{params.job:q} --log {log:q} model"

@@ -1,32 +1,140 @@
-# How the post's claims are judged. Every run records this file's hash.
+# How the post's claims are judged. Every run records this file's hash, and `klrepro verify` flags a later change.
+# "Reproduced" needs the whole interval inside the tolerance, and "not reproduced" needs it wholly outside.
 confidence: 0.95
+power: 0.8 # for the smallest detectable difference, and for the seeds that a question would take
 
 claims:
   accuracy: Qwen2.5-7B goes from 36% to 56% on GSM8K in 20 epochs
+  origin_accuracy: verl's own PPO example takes Qwen2.5-0.5B-Instruct to 56.7% on GSM8K
   collapse: Without KL the policy collapses three times as often
   speed: Training is 1.4 times as fast as with verl 0.2
   memory: There is 20% less redundant memory
   overlap_idle: Overlap under 0.2 leaves GPUs idle 30% of the time
   overlap_variance: Overlap over 0.6 raises the variance of KL
-  health: A good run keeps its KL and its update time under set limits
+  health: A good run keeps KL under 0.005, warm-up ppo_kl under 0.01 and its actor update under 20 s
 
-# The strict, zero-shot, greedy test score before training and after the last epoch. "Reproduced" needs both
-# intervals inside the tolerance; either one wholly outside it gives "not reproduced".
-accuracy:
-  study: paper
-  arm: kl_ppo
-  model: Qwen/Qwen2.5-7B
-  dataset: gsm8k
+# A run tests a claim only with these settings, or with those that the claim's scope gives for its arm.
+recipe:
+  algorithm: ppo
   epochs: 20
-  test_problems: 1319
+  batch_size: 1024
+  data.train: 7168
+  data.test: 1319
+  actor.lr: 1.0e-6
+  actor.mini_batch: 256
+  actor.entropy_bonus: 0.0
+  critic.lr: 1.0e-5
+  critic.mini_batch: 512
+  rollout.max_response_tokens: 1024
+  kl.placement: reward
+  kl.estimator: low_var_kl
+  kl.coef: 0.001
+  kl.schedule: phased
+  kl.target: 0.02
+  kl.horizon: 5000
+  kl.warmup_share: 0.1
+  kl.acceleration_share: 0.1
+  kl.acceleration_scale: 0.5
+  guard.mode: enforce
+  guard.watch: ppo_kl
+  guard.limit: 0.05
+  guard.lr_scale: 0.1
+  guard.max_rollbacks: 2
+  guard.last_resort: stop
+  verl: {}
+
+# A user may change these and still test a claim: they move memory, not the maths.
+harmless_changes:
+  [micro_batch, critic.max_tokens, rollout.memory_share, hardware.gpu_memory_gb, hardware.host_memory_gb]
+
+# A run has collapsed if, at any epoch, its strict or lenient score on dev is below this share of its best so far
+# and at least min_drop below it; or if its weights became non-finite.
+collapse_rule: {share_of_best: 0.5, min_drop: 0.1}
+
+# The strict, zero-shot, greedy test score before training and after the last epoch. Both must hold.
+accuracy:
+  scope: {study: paper, model: Qwen/Qwen2.5-7B, dataset: gsm8k, gpus: 8, arms: {kl_ppo: {}}}
   start: 0.36
   end: 0.56
   tolerance: 0.05
 
-not_tested:
-  collapse: It takes ten or more seeds an arm and a rule for collapse, which no study here has.
-  speed: It compares two versions of verl, and only 0.9.1 is run here.
-  memory: The post does not say what was measured.
-  overlap_idle: No study here varies the overlap.
-  overlap_variance: No study here varies the overlap.
-  health: The post's two KL limits contradict each other, and its time limit holds only on A100s.
+# The same score, after the last epoch only.
+origin_accuracy:
+  scope:
+    study: origin
+    model: Qwen/Qwen2.5-0.5B-Instruct
+    dataset: gsm8k
+    gpus: 1
+    arms:
+      verl_baseline:
+        epochs: 15
+        batch_size: 256
+        actor.mini_batch: 64
+        actor.entropy_bonus: 0.001
+        critic.mini_batch: 64
+        rollout.max_response_tokens: 512
+        kl.estimator: kl
+        kl.schedule: fixed
+  end: 0.567
+  tolerance: 0.05
+
+# The second arm's collapse rate over the first's, within a factor of two of the claim.
+collapse:
+  scope:
+    study: collapse
+    base: paper
+    model: Qwen/Qwen2.5-7B
+    dataset: gsm8k
+    gpus: 8
+    arms:
+      kl_ppo: {guard.mode: observe}
+      no_kl: {guard.mode: observe, kl.placement: none}
+  ratio: 3
+  within: [1.5, 6]
+  assumed_rate: 0.2 # with KL; for the seeds that it would take, where no usable rate was seen
+
+# The share of samples of the GPUs, during steps, with a utilisation under 5%.
+overlap_idle:
+  scope:
+    study: overlap
+    base: paper
+    model: Qwen/Qwen2.5-7B
+    dataset: gsm8k
+    gpus: 8
+    arms:
+      overlap_0.1: {batch_size: 1280, actor.mini_batch: 128, critic.mini_batch: 1280}
+  within: [0.2, 0.4]
+
+# The variance of the step-to-step change in KL to the reference: the second arm's over the first's, paired by seed.
+overlap_variance:
+  scope:
+    study: overlap
+    base: paper
+    model: Qwen/Qwen2.5-7B
+    dataset: gsm8k
+    gpus: 8
+    arms:
+      overlap_0.4: {batch_size: 1280, actor.mini_batch: 128, critic.mini_batch: 320}
+      overlap_0.8: {batch_size: 1280, actor.mini_batch: 128, critic.mini_batch: 160}
+  at_least: 1.1
+
+# Over good runs, which are complete, with no rollback and no collapse: the mean KL to the reference, the mean size of
+# ppo_kl in the warm-up, and the median time of the actor's update. All must hold. Alerts use the same limits.
+health:
+  scope: {study: paper, model: Qwen/Qwen2.5-7B, dataset: gsm8k, gpus: 8, arms: {kl_ppo: {}}}
+  reference_kl: 0.005
+  warmup_ppo_kl: 0.01
+  update_seconds: 20
+  timed_on: {name: A100, memory_gb: 80}
+
+# Tokens a second, from two logs of one workload: see `klrepro audit --baseline`.
+speed:
+  baseline_version: "0.2"
+  model: Qwen2.5-7B
+  dataset: gsm8k
+  gpus: 8
+  within: [1.2, 1.6]
+
+# Thresholds that `klrepro audit` looks for in KL to the reference: the post's healthy limit, its warm-up target,
+# and the level at which it rolls back.
+kl_thresholds: [0.005, 0.015, 0.05]

@@ -1,39 +1,120 @@
 """Constructed run records, for testing what reads them."""
 
+import functools
+import secrets
+
+from klrepro.analysis.protocol import protocol_hash
+from klrepro.data.generated import generate_splits
+from klrepro.files import digest_of_value
+from klrepro.recipe.kl_schedule import phase_at
+from klrepro.recipe.load import parse_settings
 from klrepro.recipe.plan import make_plan
 from klrepro.record.answers import Answer
 from klrepro.record.manifest import Manifest, Source
+from klrepro.record.roster import read_roster, write_roster
 from klrepro.record.store import RunRecord
+from klrepro.scoring.strict import strict_score
+
+SMALL = "data.test=10 data.dev=10"
+A100 = {"name": "NVIDIA A100-SXM4-80GB", "memory_gb": 85.9}
+HEALTHY_STEP = {
+    "actor/reward_kl_penalty": 0.001,
+    "actor/reward_kl_penalty_coeff": 0.001,
+    "actor/ppo_kl": 0.0001,
+    "actor/entropy": 0.5,
+    "response_length/mean": 20,
+    "timing_s/gen": 4,
+    "timing_s/update_actor": 6,
+    "timing_s/step": 10,
+    "perf/total_num_tokens": 1000,
+    "training/samples": 64,
+}
 
 
-def write_record(results, study="mini", arm="kl_ppo", seed=1, strict=(2, 6), problems=10, **changed):
-    """`strict` gives the number of right answers at each epoch. One more is right but wrongly formatted."""
-    (run,) = make_plan(study, {"arms": arm, "first_seed": seed, "seeds": 1}).runs
-    record = RunRecord(results / study / run.folder)
-    for epoch, right in enumerate(strict):
-        outputs = ["#### 7"] * right + ["It is 7."] + ["#### 8"] * (problems - right - 1)
-        record.write_answers("test", epoch, [Answer(f"p{i}", "7", text, "stop") for i, text in enumerate(outputs)])
-    record.append_metrics(1, {"actor/reward_kl_penalty": 0.01})
+@functools.cache
+def planned(study, arm, settings):
+    return make_plan(study, parse_settings(settings.split()) | {"arms": arm, "seeds": 1})
+
+
+@functools.cache
+def problems_of(dataset, split, count):
+    """Ids and golds. Those of GSM8K are made up, so such a record does not verify."""
+    if dataset == "generated":
+        return [(problem.id, problem.gold) for problem in generate_splits()[split][:count]]
+    return [(f"gsm8k-{split}-{number:04d}", "7") for number in range(count)]
+
+
+def answers_with(problems, right):
+    """The first `right` are right. One more is right but wrongly formatted."""
+    forms = ["#### {}"] * right + ["It is {}."] + ["#### 9{}"] * len(problems)
+    return [Answer(id, gold, form.format(gold), "stop") for (id, gold), form in zip(problems, forms, strict=False)]
+
+
+def write_record(
+    results, study="mini", arm="kl_ppo", seed=1, strict=(2, 6), *, dev=None, settings=SMALL, metrics=None, **changed
+):
+    """One step an epoch. `strict` gives the right test answers at each epoch, or each epoch's outputs themselves.
+
+    `metrics` gives more of a step's metrics, from its number. `events` are (step, name, details).
+    """
+    plan = planned(study, arm, settings)
+    (run,), steps = plan.runs, len(strict) - 1
+    record = RunRecord(results / plan.folder / arm / f"seed-{seed}")
+    sizes = {split: getattr(run.recipe.data, split) for split in ("train", "dev", "test")}
+    record.folder.mkdir(parents=True)
+    for epoch, counts in enumerate(zip(strict, dev or [1] * len(strict), strict=True)):
+        if epoch:
+            phase = phase_at(epoch, steps, run.recipe.kl)
+            if phase != phase_at(epoch - 1, steps, run.recipe.kl) or epoch == 1:
+                record.append_event(epoch, "phase", phase=phase)
+            record.write_step(epoch, HEALTHY_STEP | {"kl/phase": phase} | (metrics(epoch) if metrics else {}))
+        _write_evaluation(record, epoch, run.recipe.data.name, sizes, dict(zip(("test", "dev"), counts, strict=True)))
+    for step, name, details in changed.pop("events", ()):
+        record.append_event(step, name, **details)
+    gpus = [changed.pop("gpu", A100)] * run.recipe.hardware.ranks * (run.recipe.hardware.device == "cuda")
     facts = {
+        "run_id": secrets.token_hex(6),
         "study": study,
+        "base": plan.base,
         "purpose": "a test",
         "arm": arm,
         "seed": seed,
         "status": "complete",
-        "steps": 1,
-        "epochs": len(strict) - 1,
-        "problems": {"train": 1, "dev": 1, "test": problems},
+        "steps": steps,
+        "epochs": steps,
+        "problems": sizes,
         "model": Source(name=run.recipe.model.name, revision="1"),
         "dataset": Source(name=run.recipe.data.name, revision="1"),
         "config": run.config,
-        "config_hash": "1",
-        "changes": [],
-        "protocol_hash": "1",
+        "config_hash": digest_of_value(run.config),
+        "changes": run.changes,
+        "settings": run.settings,
+        "protocol_hash": protocol_hash(),
         "versions": {"verl": "0.9.1"},
-        "hardware": {"gpus": [], "cores": 2, "processor": "a processor"},
+        "hardware": {"gpus": gpus, "ranks": run.recipe.hardware.ranks, "cores": 2, "processor": "a processor"},
         "commit": None,
         "started": "2026-01-01T00:00:00+00:00",
-        "files": record.checksums(),
+        "files": {} if changed.get("status") == "unfinished" else record.checksums(),
     }
     record.write_manifest(Manifest(**facts | changed))
+    expect_run(results / plan.folder, arm, seed)
     return record
+
+
+def expect_run(study_folder, arm, seed):
+    roster = read_roster(study_folder)
+    roster.seeds.setdefault(arm, []).append(seed)
+    write_roster(study_folder, roster)
+
+
+def _write_evaluation(record, epoch, dataset, sizes, wanted):
+    scores = {}
+    for split, right in wanted.items():
+        problems = problems_of(dataset, split, sizes[split])
+        if isinstance(right, int):
+            answers = answers_with(problems, right)
+        else:
+            answers = [Answer(id, gold, *output(gold)) for (id, gold), output in zip(problems, right, strict=True)]
+        record.write_answers(split, epoch, answers)
+        scores[split] = sum(strict_score(answer.output, answer.gold) for answer in answers) / len(answers)
+    record.append_event(epoch, "evaluation", epoch=epoch, strict=scores)

@@ -1,20 +1,26 @@
-import numpy as np
 import pytest
 
-from klrepro.analysis.intervals import accuracy_interval
 from klrepro.analysis.protocol import load_protocol
-from klrepro.analysis.results import read_runs
+from klrepro.analysis.scope import why_out_of_scope
+from klrepro.analysis.study import analyse
 from klrepro.analysis.verdicts import judge_claims
 from klrepro.record.manifest import Source
-from records import write_record
+from records import expect_run, planned, write_record
+
+H100 = {"name": "NVIDIA H100 80GB HBM3", "memory_gb": 85.5}
+ON_PAPER = "base=paper data.dev=10"
 
 
-def accuracy_claim(results, start, end, study="paper", epochs=20, **changed):
-    strict = [round(1319 * score) for score in [start] * epochs + [end]]
-    write_record(results, study, strict=strict, problems=1319, **changed)
-    claims = judge_claims(read_runs(results / study), load_protocol())
-    assert [claim.id for claim in claims] == list(load_protocol().claims)
-    return claims[0]
+def claims_of(results):
+    (folder,) = results.iterdir()
+    return {claim.id: claim for claim in judge_claims(analyse(folder))}
+
+
+def write(results, study="paper", arm="kl_ppo", seed=1, scores=(0.36, 0.56), settings="data.dev=10", **changed):
+    """At full size but for dev, which decides no verdict's scope, and which the manifest is not told of."""
+    strict = [round(1319 * score) for score in scores]
+    changed.setdefault("changes", [key for key in planned(study, arm, settings).runs[0].changes if key != "data.dev"])
+    write_record(results, study, arm, seed, strict, settings=settings, **changed)
 
 
 @pytest.mark.parametrize(
@@ -28,38 +34,137 @@ def accuracy_claim(results, start, end, study="paper", epochs=20, **changed):
     ],
 )
 def test_start_and_end_must_both_hold(tmp_path, start, end, verdict):
-    assert accuracy_claim(tmp_path, start, end).verdict == verdict
+    write(tmp_path, scores=(start, 0.56, end))
+    claims = claims_of(tmp_path)
+    assert (claims["accuracy"].verdict, "lenient" in claims["accuracy"].reason) == (verdict, True)
+    assert list(claims) == [id for id in load_protocol().claims if id != "origin_accuracy"]
+    assert claims["speed"].verdict == claims["memory"].verdict == claims["collapse"].verdict == "not tested"
 
 
 @pytest.mark.parametrize(
     ("changed", "reason"),
     [
-        ({"study": "origin"}, "This is the study 'origin'"),
+        ({"study": "origin"}, "this is the study 'origin'"),
         ({"model": Source(name="other/model", revision="1")}, "other/model"),
-        ({"changes": ["actor.lr"]}, "changed: actor.lr"),
-        ({"epochs": 2}, "needs 20 epochs"),
-        ({"arm": "grpo"}, "kl_ppo was not run"),
+        ({"settings": "data.dev=10 verl.algorithm.gamma=0.5"}, "changed: verl"),
+        ({"settings": "data.dev=10 actor.lr=1e-5", "changes": []}, "changed: actor.lr"),  # by editing a recipe file
+        ({"settings": "data.dev=10 epochs=2"}, "changed: epochs"),
+        ({"settings": "data.dev=10 hardware.ranks=4", "changes": []}, "this ran on 4"),
         ({"status": "unfinished"}, "unfinished"),
     ],
 )
 def test_the_right_numbers_from_another_experiment_do_not_pass_for_the_claim(tmp_path, changed, reason):
-    claim = accuracy_claim(tmp_path, 0.36, 0.56, **changed)
+    write(tmp_path, **changed)
+    claim = claims_of(tmp_path)["accuracy"]
+    assert (claim.verdict, reason in claim.reason) == ("not tested", True), claim
+    assert changed == {"status": "unfinished"} or "56.0%" in claim.observed
+
+
+def test_a_change_that_only_moves_memory_still_tests_the_claim(tmp_path):
+    write(tmp_path, settings="data.dev=10 micro_batch=8")
+    assert claims_of(tmp_path)["accuracy"].verdict == "reproduced"
+
+
+def test_no_verdict_is_given_while_a_seed_is_to_come(tmp_path):
+    write(tmp_path)
+    expect_run(tmp_path / "paper", "kl_ppo", 2)
+    assert claims_of(tmp_path)["accuracy"].reason == "Seed 2 of kl_ppo is unfinished."
+
+
+def test_a_stopped_run_counts_at_its_last_evaluated_epoch(tmp_path):
+    write(tmp_path, scores=(0.36, 0.5, 0.56))
+    write(tmp_path, seed=2, scores=(0.36, 0.1), status="stopped", epochs=2, events=[(2, "stopped", {})])
+    assert analyse(tmp_path / "paper").arms["kl_ppo"].epochs[2].strict == pytest.approx(0.33, abs=0.001)
+    assert claims_of(tmp_path)["accuracy"].verdict == "inconclusive"
+
+
+@pytest.mark.parametrize(("end", "verdict"), [(0.567, "reproduced"), (0.53, "inconclusive"), (0.4, "not reproduced")])
+def test_origin_judges_only_the_baselines_final_score(tmp_path, end, verdict):
+    write(tmp_path, "origin", "verl_baseline", scores=(0.001, end))
+    write(tmp_path, "origin")
+    claims = claims_of(tmp_path)
+    assert (claims["origin_accuracy"].verdict, claims["accuracy"].verdict) == (verdict, "not tested")
+
+
+@pytest.mark.parametrize(
+    ("dev", "events", "collapsed"),
+    [
+        ((5, 8, 2), [], True),
+        ((8, 1, 8), [], True),
+        ((5, 8, 4), [], False),
+        ((0, 0, 0), [], False),
+        ((5, 6, 7), [(2, "export", {"finite": False})], True),
+    ],
+)
+def test_collapse_is_read_from_dev_and_the_weights(tmp_path, dev, events, collapsed):
+    write_record(tmp_path, strict=(9, 0, 0), dev=dev, events=events)
+    assert analyse(tmp_path / "mini").runs[0].has_collapsed(load_protocol().collapse_rule) == collapsed
+
+
+def write_collapses(results, with_kl, without_kl, seeds, suffix="", settings=ON_PAPER):
+    for arm, count in (("kl_ppo", with_kl), ("no_kl", without_kl)):
+        for seed in range(seeds):
+            write(results, "collapse", arm + suffix, seed, settings=settings, dev=(8, 0 if seed < count else 8))
+
+
+@pytest.mark.parametrize(
+    ("with_kl", "without_kl", "seeds", "verdict"),
+    [(7, 20, 20, "reproduced"), (0, 0, 2, "inconclusive"), (0, 2, 2, "inconclusive"), (6, 1, 6, "not reproduced")],
+)
+def test_the_collapse_verdict(tmp_path, with_kl, without_kl, seeds, verdict):
+    write_collapses(tmp_path, with_kl, without_kl, seeds)
+    assert claims_of(tmp_path)["collapse"].verdict == verdict
+
+
+def test_a_raised_rate_is_observed_and_tests_nothing(tmp_path):
+    write_collapses(tmp_path, 1, 3, 3, "_lr_x10")
+    claim = claims_of(tmp_path)["collapse"]
     assert claim.verdict == "not tested"
-    assert reason in claim.reason
+    assert "At learning rate 1e-05, 3 of 3 runs collapsed without KL and 1 of 3 with it" in claim.observed
 
 
-def test_seeds_that_agree_do_not_narrow_the_interval_below_wilsons():
-    assert accuracy_interval([0.5], 100, 0.95) == pytest.approx((0.4038, 0.5962), abs=1e-4)
-    assert accuracy_interval([0.5] * 20, 100, 0.95) == pytest.approx((0.4038, 0.5962), abs=1e-4)
+@pytest.mark.parametrize(
+    ("idle", "swing", "verdict"),
+    [
+        ([0.29, 0.3, 0.31], [2, 2.1, 2], "reproduced"),
+        ([0.05, 0.06], [0.5, 0.51], "not reproduced"),
+        ([0.3], [2], "inconclusive"),
+    ],
+)
+def test_the_overlap_verdicts(tmp_path, idle, swing, verdict):
+    for seed, (share, factor) in enumerate(zip(idle, swing, strict=True)):
+        for arm, size in (("overlap_0.1", 1), ("overlap_0.4", 1), ("overlap_0.8", factor)):
+
+            def metrics(step, size=size, share=share):
+                return {"gpu/idle_share": share, "actor/reward_kl_penalty": 0.1 * step + 0.01 * size * (step % 2)}
+
+            write(tmp_path, "overlap", arm, seed, [0.5] * 4, ON_PAPER, metrics=metrics)
+    claims = claims_of(tmp_path)
+    assert (claims["overlap_idle"].verdict, claims["overlap_variance"].verdict) == (verdict, verdict)
 
 
-@pytest.mark.parametrize("seed_spread", [0.0, 0.3, 1.0])
-def test_the_interval_covers_the_truth(seed_spread):
-    """Problems and seeds both vary, symmetrically on the logit scale, so the true accuracy is a half."""
-    rng, covered = np.random.default_rng(0), 0
-    for _ in range(1000):
-        logits = rng.normal(0, 2, (1, 200)) + rng.normal(0, seed_spread, (3, 1))
-        right = rng.random((3, 200)) < 1 / (1 + np.exp(-logits))
-        low, high = accuracy_interval(right.mean(axis=1).tolist(), 200, 0.95)
-        covered += low <= 0.5 <= high
-    assert covered >= 935
+@pytest.mark.parametrize(
+    ("metrics", "changed", "verdict"),
+    [
+        ({}, {}, "reproduced"),
+        ({"actor/reward_kl_penalty": 0.02}, {}, "not reproduced"),
+        ({"actor/ppo_kl": -0.02}, {}, "not reproduced"),
+        ({"timing_s/update_actor": 30}, {}, "not reproduced"),
+        ({"timing_s/update_actor": 30}, {"gpu": H100}, "inconclusive"),
+        ({}, {"events": [(1, "rollback", {"to_step": 0, "lr": 1e-7})]}, "inconclusive"),
+    ],
+)
+def test_the_health_verdict(tmp_path, metrics, changed, verdict):
+    for seed in (1, 2):
+        write(tmp_path, seed=seed, scores=[0.5] * 7, metrics=lambda step: metrics, **changed)
+    assert claims_of(tmp_path)["health"].verdict == verdict
+
+
+@pytest.mark.parametrize(
+    "id", ["accuracy", "origin_accuracy", "collapse", "overlap_idle", "overlap_variance", "health"]
+)
+def test_the_recipes_as_shipped_are_in_each_claims_scope(tmp_path, id):
+    scope = getattr(load_protocol(), id).scope
+    for arm in scope.arms:
+        write_record(tmp_path, scope.study, arm, settings=f"base={scope.base}" if scope.base else "")
+    assert why_out_of_scope(analyse(next(tmp_path.iterdir())), scope) is None

@@ -1,113 +1,129 @@
-"""A study's records, read and scored."""
+"""A study's records, read and scored. No answer's text is kept, so memory grows little with a study's size."""
 
-from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import fmean
-from typing import Any
+from typing import Literal
 
-from klrepro.analysis.intervals import accuracy_interval
+import numpy as np
+
+from klrepro.analysis.protocol import CollapseRule
+from klrepro.analysis.training import Training, summarise_training
 from klrepro.errors import InputError, KlreproError
+from klrepro.record.answers import Answer
+from klrepro.record.history import History, Line, surviving
 from klrepro.record.manifest import Manifest
+from klrepro.record.roster import Roster
 from klrepro.record.store import METRICS, RunRecord, find_records
 from klrepro.scoring.lenient import lenient_score
-from klrepro.scoring.strict import strict_score
+from klrepro.scoring.strict import strict_answer, strict_score
 
-_ARM_ORDER = {"kl_ppo": 0, "no_kl": 1, "grpo": 2}
+Score = Literal["strict", "lenient"]
+SCORES: tuple[Score, ...] = ("strict", "lenient")
+
+FALLBACK_SUFFIX = "+grpo"
 
 
 @dataclass(frozen=True)
-class EpochScore:
-    epoch: int
-    n: int
-    strict: float
-    lenient: float
+class Scored:
+    """One file of answers. The arrays hold a flag for each problem, in the order of the ids."""
+
+    strict: np.ndarray
+    lenient: np.ndarray
+    formatted: float
+    """The share that has a '#### ' number where verl looks for one, right or wrong."""
     truncated: float
+
+    @classmethod
+    def of(cls, answers: Sequence[Answer]) -> "Scored":
+        answers = sorted(answers, key=lambda answer: answer.id)
+        return cls(
+            strict=np.array([strict_score(answer.output, answer.gold) for answer in answers]),
+            lenient=np.array([lenient_score(answer.output, answer.gold) for answer in answers]),
+            formatted=sum(strict_answer(answer.output) is not None for answer in answers) / len(answers),
+            truncated=sum(answer.finish_reason == "length" for answer in answers) / len(answers),
+        )
+
+    def share(self, score: Score) -> float:
+        return float(getattr(self, score).mean())
+
+    def shares(self) -> dict[str, float]:
+        rates = {"format_rate": self.formatted, "truncated": self.truncated}
+        return {"n": len(self.strict), **{score: self.share(score) for score in SCORES}, **rates}
 
 
 @dataclass(frozen=True)
 class RunResult:
+    record: RunRecord
     manifest: Manifest
-    epochs: list[EpochScore]
-    """On the test split."""
-    metrics: list[dict[str, Any]]
+    history: History
+    lines: list[Line]
+    """The metrics, with abandoned steps."""
+    test: list[Scored]
+    """By epoch, from 0; likewise dev."""
+    dev: list[Scored]
+    training: Training
+
+    @property
+    def steps(self) -> list[Line]:
+        return surviving(self.lines)
+
+    @property
+    def arm(self) -> str:
+        """A run that fell back to GRPO is no longer one of its arm's PPO runs."""
+        return self.manifest.arm + FALLBACK_SUFFIX * (self.training.grpo_from_step is not None)
+
+    @property
+    def has_ended(self) -> bool:
+        return self.manifest.status != "unfinished" and bool(self.test)
+
+    def at(self, epoch: int) -> Scored:
+        """A stopped run stays at its last evaluated epoch."""
+        return self.test[min(epoch, len(self.test) - 1)]
+
+    def has_collapsed(self, rule: CollapseRule) -> bool:
+        for score in SCORES:
+            curve = np.array([scored.share(score) for scored in self.dev])
+            best = np.maximum.accumulate(curve)
+            if np.any((curve < rule.share_of_best * best) & (best - curve >= rule.min_drop - 1e-12)):
+                return True
+        export = self.history.last("export")
+        return bool(export and not export["finite"])
 
 
-@dataclass(frozen=True)
-class ArmEpoch:
-    epoch: int
-    strict: float
-    strict_interval: tuple[float, float]
-    lenient: float
-    lenient_interval: tuple[float, float]
-
-
-@dataclass(frozen=True)
-class ArmResult:
-    """Means over the arm's complete runs."""
-
-    arm: str
-    seeds: list[int]
-    epochs: list[ArmEpoch]
-
-
-def read_runs(study_folder: Path) -> list[RunResult]:
+def read_runs(study_folder: Path, roster: Roster) -> list[RunResult]:
     runs = [_read_run(record) for record in find_records(study_folder)]
     if not runs:
-        raise InputError(f"{study_folder} holds no run records.")
-    return sorted(runs, key=lambda run: _place(run.manifest))
+        raise InputError(f"{study_folder} holds no run records. Name a study's folder, such as results/mini.")
+    evaluated = [run for run in runs if run.test]
+    for run in evaluated:
+        if _start(run.manifest) != _start(evaluated[0].manifest) and run.lines and evaluated[0].lines:
+            raise InputError(
+                f"{run.record.folder} and {evaluated[0].record.folder} differ in study, model or problems."
+            )
+    order = {arm: place for place, arm in enumerate(roster.seeds)}
+    return sorted(runs, key=lambda run: (order.get(run.manifest.arm, len(order)), run.arm, run.manifest.seed))
 
 
-def representative(runs: list[RunResult]) -> Manifest:
-    """Finished runs share their model and problems. An unfinished one may be left from other settings."""
-    return min((run.manifest for run in runs), key=lambda manifest: manifest.status == "unfinished")
-
-
-def average_arms(runs: list[RunResult], confidence: float) -> list[ArmResult]:
-    by_arm = defaultdict(list)
-    for run in runs:
-        if run.manifest.status == "complete":
-            by_arm[run.manifest.arm].append(run)
-    return [
-        ArmResult(
-            arm,
-            [run.manifest.seed for run in seeds],
-            [_average(scores, confidence) for scores in zip(*(run.epochs for run in seeds), strict=True)],
-        )
-        for arm, seeds in by_arm.items()
-    ]
-
-
-def _place(manifest: Manifest) -> tuple[int, str, int]:
-    return _ARM_ORDER.get(manifest.arm, len(_ARM_ORDER)), manifest.arm, manifest.seed
-
-
-def _average(scores: tuple[EpochScore, ...], confidence: float) -> ArmEpoch:
-    strict, lenient = [score.strict for score in scores], [score.lenient for score in scores]
-    return ArmEpoch(
-        epoch=scores[0].epoch,
-        strict=fmean(strict),
-        strict_interval=accuracy_interval(strict, scores[0].n, confidence),
-        lenient=fmean(lenient),
-        lenient_interval=accuracy_interval(lenient, scores[0].n, confidence),
-    )
+def _start(manifest: Manifest) -> tuple[object, ...]:
+    return manifest.study, manifest.model, manifest.dataset
 
 
 def _read_run(record: RunRecord) -> RunResult:
-    manifest, present = record.read_manifest(), record.checksums()
-    for name, checksum in manifest.files.items():
-        if present.get(name) != checksum:
-            raise KlreproError(f"{record.folder / name} is missing, or has changed since its run ended.")
-    evaluated = [epoch for epoch in range(manifest.epochs + 1) if record.answers_file("test", epoch).exists()]
-    return RunResult(manifest, [_score(record, epoch) for epoch in evaluated], record.read_lines(METRICS))
-
-
-def _score(record: RunRecord, epoch: int) -> EpochScore:
-    answers = record.read_answers("test", epoch)
-    return EpochScore(
-        epoch=epoch,
-        n=len(answers),
-        strict=fmean(strict_score(answer.output, answer.gold) for answer in answers),
-        lenient=fmean(lenient_score(answer.output, answer.gold) for answer in answers),
-        truncated=fmean(answer.finish_reason == "length" for answer in answers),
+    manifest = record.read_manifest()
+    for name in record.changed_files(manifest):
+        raise KlreproError(f"{record.folder / name} is missing, or has changed since its run ended.")
+    history, lines = record.history(), record.read_lines(METRICS)
+    test, dev = (
+        [_score(record, manifest, split, epoch) for epoch in history.evaluated_epochs] for split in ("test", "dev")
     )
+    return RunResult(record, manifest, history, lines, test, dev, summarise_training(manifest, history, lines))
+
+
+def _score(record: RunRecord, manifest: Manifest, split: str, epoch: int) -> Scored:
+    answers, expected = record.read_answers(split, epoch), manifest.problems[split]
+    if len(answers) != expected:
+        raise KlreproError(
+            f"{record.answers_file(split, epoch)} has {len(answers)} answers, and should have {expected}."
+        )
+    return Scored.of(answers)

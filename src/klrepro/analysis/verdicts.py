@@ -1,12 +1,15 @@
 """The post's claims, judged by the protocol."""
 
 from dataclasses import dataclass
-from typing import Literal
 
-from klrepro.analysis.protocol import Accuracy, Protocol
-from klrepro.analysis.results import RunResult, average_arms, representative
+from klrepro.analysis import findings
+from klrepro.analysis.findings import Finding, Verdict
+from klrepro.analysis.protocol import Scope
+from klrepro.analysis.scope import why_out_of_scope, why_too_early
+from klrepro.analysis.study import Study
 
-Verdict = Literal["reproduced", "not reproduced", "inconclusive", "not tested"]
+MEMORY_IS_UNDEFINED = "The post does not say what was measured."
+_SPEED_NEEDS_A_LOG = "It takes a log of the same workload under verl 0.2, for klrepro audit --baseline."
 
 
 @dataclass(frozen=True)
@@ -14,54 +17,31 @@ class Claim:
     id: str
     verdict: Verdict
     reason: str
+    observed: str | None = None
+    """What a study saw that does not test the claim."""
 
 
-def judge_claims(runs: list[RunResult], protocol: Protocol) -> list[Claim]:
-    untested = [Claim(id, "not tested", reason) for id, reason in protocol.not_tested.items()]
-    return [Claim("accuracy", *_judge_accuracy(runs, protocol)), *untested]
+def judge_claims(study: Study) -> list[Claim]:
+    protocol = study.protocol
 
+    def judge(id: str, finding: Finding | None) -> Claim:
+        scope: Scope = getattr(protocol, id).scope
+        obstacle = why_out_of_scope(study, scope) or why_too_early(study, scope)
+        if obstacle or finding is None:
+            return Claim(
+                id, "not tested", obstacle or "The records lack its measure.", finding.text if finding else None
+            )
+        return Claim(id, finding.verdict, finding.text)
 
-def _judge_accuracy(runs: list[RunResult], protocol: Protocol) -> tuple[Verdict, str]:
-    claim = protocol.accuracy
-    if obstacle := _why_not_tested(runs, claim):
-        return "not tested", obstacle
-    (arm,) = average_arms([run for run in runs if run.manifest.arm == claim.arm], protocol.confidence)
-    verdicts, findings = set(), []
-    for when, claimed, score in (("Before", claim.start, arm.epochs[0]), ("After", claim.end, arm.epochs[-1])):
-        low, high = score.strict_interval
-        verdicts.add(_compare(low, high, claimed - claim.tolerance, claimed + claim.tolerance))
-        findings.append(
-            f"{when} training: {score.strict:.1%} ({low:.1%} to {high:.1%}) against {claimed:.0%}; "
-            f"lenient {score.lenient:.1%}."
-        )
-    if len(arm.seeds) == 1:
-        findings.append("With one seed, the intervals cover the choice of problems only.")
-    worst_first: tuple[Verdict, ...] = ("not reproduced", "inconclusive", "reproduced")
-    return next(verdict for verdict in worst_first if verdict in verdicts), " ".join(findings)
-
-
-def _compare(low: float, high: float, floor: float, ceiling: float) -> Verdict:
-    if floor <= low and high <= ceiling:
-        return "reproduced"
-    return "not reproduced" if high < floor or low > ceiling else "inconclusive"
-
-
-def _why_not_tested(runs: list[RunResult], claim: Accuracy) -> str | None:
-    any_run = representative(runs)
-    if (any_run.study, any_run.model.name, any_run.dataset.name) != (claim.study, claim.model, claim.dataset):
-        return (
-            f"The claim is about {claim.model} on {claim.dataset}, in the study '{claim.study}'. "
-            f"This is the study '{any_run.study}', with the model {any_run.model.name} "
-            f"on {any_run.dataset.name} problems."
-        )
-    manifests = [run.manifest for run in runs if run.manifest.arm == claim.arm]
-    if not manifests:
-        return f"The arm {claim.arm} was not run."
-    for manifest in manifests:
-        if manifest.changes:
-            return f"The recipe was changed: {', '.join(manifest.changes)}."
-        if (manifest.epochs, manifest.problems["test"]) != (claim.epochs, claim.test_problems):
-            return f"The claim needs {claim.epochs} epochs and all {claim.test_problems:,} test problems."
-        if manifest.status != "complete":
-            return f"Seed {manifest.seed} of {claim.arm} is {manifest.status}."
-    return None
+    claims = [judge("accuracy", findings.find_accuracy(study, protocol.accuracy))]
+    if study.first.study == protocol.origin_accuracy.scope.study:
+        claims.append(judge("origin_accuracy", findings.find_accuracy(study, protocol.origin_accuracy)))
+    return [
+        *claims,
+        judge("collapse", findings.find_collapse(study)),
+        Claim("speed", "not tested", _SPEED_NEEDS_A_LOG),
+        Claim("memory", "not tested", MEMORY_IS_UNDEFINED),
+        judge("overlap_idle", findings.find_overlap_idle(study)),
+        judge("overlap_variance", findings.find_overlap_variance(study)),
+        judge("health", findings.find_health(study)),
+    ]

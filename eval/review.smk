@@ -1,0 +1,24 @@
+rule verify:
+    input:
+        study.reports if study else [],
+    log:
+        jobs.logs / "verify.log",
+    conda:
+        "../environment.yml"
+    params:
+        job=jobs.command,
+    shell:
+        "{params.job:q} --log {log:q} verify"
+
+
+rule publish:
+    input:
+        study.reports if study else [],
+    log:
+        jobs.logs / "publish.log",
+    conda:
+        "../environment.yml"
+    params:
+        job=jobs.command,
+    shell:
+        "{params.job:q} --log {log:q} publish"

@@ -1,0 +1,60 @@
+"""How often runs collapse without KL, against the same recipe with it."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from klrepro.analysis.intervals import Interval, risk_ratio_interval, wilson_interval
+from klrepro.analysis.power import seeds_to_tell_apart
+from klrepro.analysis.protocol import Protocol
+from klrepro.analysis.results import RunResult
+
+
+@dataclass(frozen=True)
+class CollapseRate:
+    arm: str
+    collapsed: int
+    runs: int
+    interval: Interval
+
+
+@dataclass(frozen=True)
+class CollapseRisk:
+    lr: float
+    with_kl: CollapseRate
+    without_kl: CollapseRate
+    ratio: float | None
+    """Without KL over with it. None when no run with KL collapsed."""
+    interval: tuple[float, float | None]
+    """None stands for no upper end."""
+    assumed_rate: float
+    seeds_needed: int | None
+    """An arm, to tell assumed_rate from the claimed multiple of it."""
+
+
+def collapse_risks(arms: Mapping[str, Sequence[RunResult]], protocol: Protocol) -> list[CollapseRisk]:
+    """For the claim's two arms, and for each pair of their variants: kl_ppo_lr_x10 goes with no_kl_lr_x10."""
+    with_kl, without_kl = protocol.collapse.scope.arms
+    partners = {arm: without_kl + arm.removeprefix(with_kl) for arm in arms if arm.startswith(with_kl)}
+    return [_risk(arms[arm], arms[partner], protocol) for arm, partner in partners.items() if partner in arms]
+
+
+def _risk(with_kl: Sequence[RunResult], without_kl: Sequence[RunResult], protocol: Protocol) -> CollapseRisk:
+    base, other, claim = _rate(with_kl, protocol), _rate(without_kl, protocol), protocol.collapse
+    low, high = risk_ratio_interval(other.collapsed, other.runs, base.collapsed, base.runs, protocol.confidence)
+    seen = base.collapsed / base.runs
+    assumed = seen if 0 < seen * claim.ratio <= 1 else claim.assumed_rate
+    return CollapseRisk(
+        lr=with_kl[0].manifest.config["recipe"]["actor"]["lr"],
+        with_kl=base,
+        without_kl=other,
+        ratio=other.collapsed / other.runs / seen if seen else None,
+        interval=(low, high if math.isfinite(high) else None),
+        assumed_rate=assumed,
+        seeds_needed=seeds_to_tell_apart(assumed, assumed * claim.ratio, protocol.confidence, protocol.power),
+    )
+
+
+def _rate(runs: Sequence[RunResult], protocol: Protocol) -> CollapseRate:
+    count = sum(run.has_collapsed(protocol.collapse_rule) for run in runs)
+    return CollapseRate(runs[0].arm, count, len(runs), wilson_interval(count, len(runs), protocol.confidence))

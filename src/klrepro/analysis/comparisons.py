@@ -1,0 +1,65 @@
+"""Arm against arm: final test scores, paired by seed."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import combinations
+from statistics import fmean
+
+from scipy import stats
+from statsmodels.stats.multitest import multipletests
+
+from klrepro.analysis.intervals import Interval, mean_interval
+from klrepro.analysis.power import smallest_detectable
+from klrepro.analysis.protocol import Protocol
+from klrepro.analysis.results import SCORES, RunResult, Score
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """b minus a."""
+
+    a: str
+    b: str
+    score: Score
+    seeds: list[int]
+    differences: list[float]
+    difference: float
+    interval: Interval | None = None
+    p: float | None = None
+    p_holm: float | None = None
+    smallest_detectable: float | None = None
+    note: str | None = None
+    """Why there is no interval."""
+
+
+def compare_arms(arms: Mapping[str, Sequence[RunResult]], protocol: Protocol) -> list[Comparison]:
+    """Every pair that shares a seed. Holm's correction is over the pairs, for each score."""
+    comparisons = []
+    for score in SCORES:
+        family = [found for a, b in combinations(arms.values(), 2) if (found := _compare(a, b, score, protocol))]
+        # A pair without a test stays in the family, so that it cannot make the others' correction milder.
+        corrected = multipletests([1 if each.p is None else each.p for each in family] or [1], method="holm")[1]
+        comparisons += [
+            each if each.p is None else replace(each, p_holm=float(p))
+            for each, p in zip(family, corrected, strict=False)
+        ]
+    return comparisons
+
+
+def _compare(a: Sequence[RunResult], b: Sequence[RunResult], score: Score, protocol: Protocol) -> Comparison | None:
+    first, second = ({run.manifest.seed: run.test[-1].share(score) for run in runs} for runs in (a, b))
+    seeds = sorted(first.keys() & second.keys())
+    differences = [second[seed] - first[seed] for seed in seeds]
+    if not seeds:
+        return None
+    found = Comparison(a[0].arm, b[0].arm, score, seeds, differences, fmean(differences))
+    if len(seeds) == 1:
+        return replace(found, note="One seed gives no interval between arms.")
+    if max(differences) - min(differences) < 1e-12:
+        return replace(found, note="Every seed gave the same difference, so its spread is unknown.")
+    return replace(
+        found,
+        interval=mean_interval(differences, protocol.confidence),
+        p=float(stats.ttest_1samp(differences, 0).pvalue),
+        smallest_detectable=smallest_detectable(differences, protocol.confidence, protocol.power),
+    )

@@ -1,0 +1,71 @@
+"""Scores of the evaluations made outside training: the exported actors, and the starting model with examples."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from klrepro.analysis.intervals import Interval, wilson_interval
+from klrepro.analysis.results import RunResult, Scored
+from klrepro.errors import KlreproError
+from klrepro.record.evaluations import BASELINE, StoredEvaluation, export_name
+
+
+@dataclass(frozen=True)
+class Baseline:
+    shots: int
+    n: int
+    strict: float
+    strict_interval: Interval
+    lenient: float
+    lenient_interval: Interval
+
+
+@dataclass(frozen=True)
+class Reevaluation:
+    arm: str
+    seed: int
+    epoch: int
+    engine: str
+    strict: float
+    lenient: float
+    same_text: float
+    """The share of answers that equal those given in training; likewise same_score, for the strict score."""
+    same_score: float
+
+
+def read_baseline(study_folder: Path, runs: Sequence[RunResult], confidence: float) -> Baseline | None:
+    stored = StoredEvaluation(study_folder, BASELINE)
+    started = [run.manifest for run in runs if run.has_ended]
+    if not (started and stored.is_of(started[0].start_id)):
+        return None
+    scored, shots = Scored.of(stored.read_answers()), stored.read_note().shots
+    strict, lenient = (
+        wilson_interval(flags.sum(), len(flags), confidence) for flags in (scored.strict, scored.lenient)
+    )
+    return Baseline(shots, len(scored.strict), scored.share("strict"), strict, scored.share("lenient"), lenient)
+
+
+def read_reevaluations(study_folder: Path, runs: Sequence[RunResult]) -> list[Reevaluation]:
+    found = []
+    for run in runs:
+        stored = StoredEvaluation(study_folder, export_name(run.manifest.arm, run.manifest.seed))
+        if not stored.is_of(run.manifest.run_id):
+            continue
+        note, answers = stored.read_note(), stored.read_answers()
+        in_training, scored = run.record.read_answers("test", note.epoch), Scored.of(answers)
+        if [answer.id for answer in answers] != [answer.id for answer in in_training]:
+            raise KlreproError(f"{stored.answers_file} does not answer the problems that its run did.")
+        same_text = sum(ours.output == theirs.output for ours, theirs in zip(answers, in_training, strict=True))
+        found.append(
+            Reevaluation(
+                arm=run.arm,
+                seed=run.manifest.seed,
+                epoch=note.epoch,
+                engine=note.engine,
+                strict=scored.share("strict"),
+                lenient=scored.share("lenient"),
+                same_text=same_text / len(answers),
+                same_score=float((scored.strict == run.at(note.epoch).strict).mean()),
+            )
+        )
+    return found

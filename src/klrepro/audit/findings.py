@@ -1,0 +1,117 @@
+"""`klrepro audit`: what a log shows, and when the post's thresholds would have fired."""
+
+import math
+from collections.abc import Mapping
+from statistics import fmean, median
+from typing import Any
+
+from klrepro.analysis.health import PPO_KL, REFERENCE_KL, UPDATE_SECONDS
+from klrepro.analysis.protocol import Protocol
+from klrepro.audit.log import Log
+from klrepro.audit.speed import compare_logs, peak_memory, tokens_per_second
+
+_REFERENCE_KLS = (REFERENCE_KL, "critic/kl", "actor/kl_loss")
+_MAX_SCORES_SHOWN = 12
+
+
+def audit_log(log: Log, baseline: Log | None, protocol: Protocol) -> dict[str, Any]:
+    ppo_kl = {step: abs(value) for step, value in log.series(PPO_KL).items()}
+    warmup = list(ppo_kl.values())[: max(1, round(protocol.recipe["kl.warmup_share"] * len(ppo_kl)))]
+    losses = (
+        (step, value)
+        for step, line in log.steps.items()
+        for name, value in line.items()
+        if name.endswith(("loss", "grad_norm"))
+    )
+    name = reference_kl_name(log)
+    return {
+        "steps": len(log.steps),
+        "restarts": log.restarts,
+        "version": log.version or None,
+        "validation": [
+            {"step": step, "source": source, "score": score} for (step, source), score in log.scores.items()
+        ],
+        "reference_kl": _spread(name, log.series(name), protocol.kl_thresholds) if name else None,
+        "ppo_kl": _spread(PPO_KL, ppo_kl, [protocol.health.warmup_ppo_kl, protocol.recipe["guard.limit"]]),
+        "warmup_ppo_kl": fmean(warmup) if warmup and all(map(math.isfinite, warmup)) else None,
+        "update_seconds": _spread(UPDATE_SECONDS, log.series(UPDATE_SECONDS), [protocol.health.update_seconds]),
+        "first_not_finite": next((step for step, value in losses if not math.isfinite(value)), None),
+        "tokens_per_second": tokens_per_second(log),
+        "peak_memory_gb": peak_memory(log),
+        "baseline": baseline and compare_logs(log, baseline, protocol),
+    }
+
+
+def reference_kl_name(log: Log) -> str | None:
+    """Old versions log a critic/kl of 0 when the KL term is in the loss."""
+    present = [name for name in _REFERENCE_KLS if log.series(name)]
+    return min(present, key=lambda name: not any(log.series(name).values()), default=None)
+
+
+def describe_audit(found: Mapping[str, Any], protocol: Protocol) -> str:
+    restarts = f", after {found['restarts']} restarts; steps that were made again count once" * bool(found["restarts"])
+    lines = [f"{found['steps']:,} training steps{restarts}.", *_describe_scores(found["validation"])]
+    cards = protocol.health.timed_on
+    for key, title in (
+        ("reference_kl", "KL to the reference"),
+        ("ppo_kl", "Size of ppo_kl"),
+        ("update_seconds", "Seconds for the actor's update"),
+    ):
+        lines += _describe_spread(title, found[key])
+    lines += [f"  The post's time limit is for {cards.name} cards of {cards.memory_gb:g} GB only."] * bool(
+        found["update_seconds"]
+    )
+    if (warmup := found["warmup_ppo_kl"]) is not None:
+        lines.append(f"Mean size of ppo_kl in the warm-up: {warmup:.3g} (limit {protocol.health.warmup_ppo_kl:g}).")
+    if found["first_not_finite"] is not None:
+        lines.append(f"A loss or a gradient is first not finite at step {found['first_not_finite']}.")
+    speed, memory = _or_unknown(found["tokens_per_second"], ",.0f"), _or_unknown(found["peak_memory_gb"])
+    lines.append(f"Tokens a second: {speed}. Peak memory in GB: {memory}.")
+    if against := found["baseline"]:
+        ends, memory = against["tokens_per_second_interval"], _or_unknown(against["peak_memory_ratio"])
+        speed = _or_unknown(against["tokens_per_second_ratio"]) + (f" ({ends[0]:.3g} to {ends[1]:.3g})" if ends else "")
+        lines.append(f"As a ratio to the baseline: tokens a second {speed}; peak memory {memory}.")
+        lines += [f"The claim '{claim['id']}': {claim['verdict']}. {claim['reason']}" for claim in against["claims"]]
+    return "\n".join(lines)
+
+
+def _spread(metric: str, values: Mapping[int, float], limits: list[float]) -> dict[str, Any] | None:
+    """A value that is not finite is over every limit."""
+    if not values:
+        return None
+    finite = list(filter(math.isfinite, values.values()))
+    return {
+        "metric": metric,
+        "median": median(finite) if finite else None,
+        "max": max(finite, default=None),
+        "first_over": {
+            f"{limit:g}": next((step for step, value in values.items() if not value <= limit), None) for limit in limits
+        },
+    }
+
+
+def _describe_scores(validation: list[dict[str, Any]]) -> list[str]:
+    lines = []
+    for source in dict.fromkeys(entry["source"] for entry in validation):
+        own = [entry for entry in validation if entry["source"] == source]
+        shown = [*own[: -1 : -(-len(own) // _MAX_SCORES_SHOWN)], own[-1]]
+        lines.append(f"Validation on {source}{f', {len(shown)} of {len(own)} scores' * (len(shown) < len(own))}:")
+        lines += [f"  step {entry['step']:5}  {entry['score']:.3f}" for entry in shown]
+    return lines or ["Validation: not logged."]
+
+
+def _describe_spread(title: str, spread: Mapping[str, Any] | None) -> list[str]:
+    if spread is None:
+        return [f"{title}: not logged."]
+    firings = [
+        f"  over {limit}: {'never' if step is None else f'first at step {step}'}"
+        for limit, step in spread["first_over"].items()
+    ]
+    return [
+        f"{title} ({spread['metric']}): median {_or_unknown(spread['median'])}, max {_or_unknown(spread['max'])}",
+        *firings,
+    ]
+
+
+def _or_unknown(value: float | None, style: str = ".3g") -> str:
+    return "unknown" if value is None else format(value, style)

@@ -1,0 +1,105 @@
+"""A log's surviving steps and validation scores, under today's metric names."""
+
+import math
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from klrepro.audit.lines import Message, clean_lines, messages, printed_config
+from klrepro.errors import InputError
+from klrepro.files import decode_text
+from klrepro.recipe.load import flatten
+from klrepro.scoring.tables import read_bytes
+
+Metrics = dict[str, float]
+
+_OLD_SCORE = re.compile(r"(?:val/)?test_score/(.+)")
+_SCORE = re.compile(r"val-core/(.+)/([^/]+)/mean@\d+")
+_OF_VALIDATION = ("val/", "val-", "test_score/")
+_VERSION = re.compile(r"^(?:verl version:?|Name: verl\nVersion:) +v?(\d[\w.+]*)", re.MULTILINE)
+_GPU = re.compile(r"^GPU \d+: (.+?)(?: \(UUID.*)?$", re.MULTILINE)
+_CONSOLE_ROUNDING = 6e-4  # older versions print three decimals
+
+
+@dataclass
+class Log:
+    steps: dict[int, Metrics] = field(default_factory=dict)
+    scores: dict[tuple[int, str], float] = field(default_factory=dict)
+    """By step and data source."""
+    restarts: int = 0
+    config: dict[str, Any] = field(default_factory=dict)
+    """Flat. Empty where the log has none; likewise the version and the GPUs' names."""
+    version: str = ""
+    gpus: list[str] = field(default_factory=list)
+
+    def series(self, name: str) -> dict[int, float]:
+        return {step: metrics[name] for step, metrics in self.steps.items() if name in metrics}
+
+
+def read_log(path: Path) -> Log:
+    # A console log mixes the output of many programs, and a stray byte in one must not hide the rest.
+    lines = clean_lines(decode_text(read_bytes(path), path, errors="replace"))
+    log, text = _follow(messages(lines)), "\n".join(line.text for line in lines)
+    if not (log.steps or log.scores):
+        raise InputError(
+            f"{path} has no step of verl's. Expected lines such as 'step:1 - actor/ppo_kl:0.001 - ...' from its "
+            "console logger, or the JSON lines of its file logger."
+        )
+    log.config, log.gpus = dict(flatten(printed_config(lines))), sorted(set(_GPU.findall(text)))
+    log.version = next(reversed(_VERSION.findall(text)), "")
+    return log
+
+
+def _follow(stream: Iterable[Message]) -> Log:
+    """Validation between two training steps waits for the second, which shows whether the run went back."""
+    log, last = Log(), -1
+    waiting: list[Message] = []
+    for message in stream:
+        trained = {
+            re.sub("^timing/", "timing_s/", name): value
+            for name, value in message.metrics.items()
+            if not name.startswith(_OF_VALIDATION)
+        }
+        if message.kind != "step" or not trained:
+            waiting.append(message)
+            continue
+        if message.step == last and not waiting and repr(trained) == repr(log.steps[last]):
+            continue  # printed twice
+        if message.step <= last:
+            log.restarts += 1
+            log.steps = {step: metrics for step, metrics in log.steps.items() if step < message.step}
+            log.scores = {key: score for key, score in log.scores.items() if key[0] < message.step}
+            waiting = [each for each in waiting if each.kind != "final" and each.step <= message.step]
+        _place(waiting, log, last, max(0, message.step - 1))
+        log.steps[message.step], last, waiting = trained, message.step, []
+        _place([message], log, last, last)
+    _place(waiting, log, last, max(0, last))
+    log.scores = dict(sorted(log.scores.items()))
+    return log
+
+
+def _place(waiting: list[Message], log: Log, last: int, resumed_at: int) -> None:
+    """The initial and final scores name no step. They have all their digits, so they replace a rounded twin."""
+    numbered = [message for message in waiting if message.kind == "step"]
+    for message in numbered:
+        log.scores |= {(message.step, source): score for source, score in _scores(message.metrics).items()}
+    for message in waiting:
+        for source, score in _scores(message.metrics).items() if message.kind != "step" else ():
+            step = resumed_at
+            if message.kind == "final":
+                step = max([last, 0, *(each.step for each in numbered)])
+                step += abs(log.scores.get((step, source), score) - score) > _CONSOLE_ROUNDING
+            elif numbered and not log.steps:
+                step = numbered[-1].step
+            log.scores[step, source] = score
+
+
+def _scores(metrics: Metrics) -> dict[str, float]:
+    scores = {}
+    for name, value in metrics.items():
+        found = _OLD_SCORE.fullmatch(name) or _SCORE.fullmatch(name)
+        if found and math.isfinite(value) and (found[1] not in scores or "/acc/" in name):
+            scores[found[1]] = value
+    return scores

@@ -1,0 +1,1 @@
+"""Generates and scores answers outside training."""

@@ -1,0 +1,74 @@
+"""`klrepro evaluate`."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from klrepro.analysis.intervals import wilson_interval
+from klrepro.analysis.protocol import load_protocol
+from klrepro.analysis.results import SCORES, Scored
+from klrepro.data.models import prepare_model
+from klrepro.data.prepare import load_splits
+from klrepro.errors import InputError
+from klrepro.evaluate.answering import Evaluation, answer_problems, context_length
+from klrepro.files import read_yaml
+from klrepro.hardware import detect_machine
+from klrepro.prerequisites import require_training, require_vllm
+from klrepro.recipe.load import RECIPES
+from klrepro.recipe.schema import MINI_MODEL, Hardware, Model
+from klrepro.report.parts import percent
+from klrepro.terminal import say
+
+_ONE_GPU = Hardware(device="cuda", ranks=1, gpu_memory_gb=0, host_memory_gb=0)
+
+
+def evaluate_model(
+    name: str,
+    *,
+    revision: str = "main",
+    data: str | None = None,
+    gsm8k: Path | None = None,
+    split: str = "test",
+    limit: int | None = None,
+    shots: int = 0,
+    max_tokens: int | None = None,
+    out: Path | None = None,
+) -> dict[str, Any]:
+    require_training()
+    if not name:
+        raise InputError("Name a model: a hub name or a folder.")
+    base = read_yaml(RECIPES / "base.yaml")
+    model = Model(name=name, revision=revision, stop_tokens=base["model"]["stop_tokens"])
+    data = data or ("generated" if name == MINI_MODEL else "gsm8k")
+    splits, gpu = load_splits(data, gsm8k), next(iter(detect_machine().gpus_for(_ONE_GPU)), None)
+    if shots > len(splits["train"]):
+        raise InputError(f"--shots can be at most {len(splits['train']):,}, the size of the training split.")
+    if gpu:
+        require_vllm()
+    prepared = prepare_model(model, say)
+    evaluation = Evaluation(
+        model=prepared,
+        problems=splits[split][:limit],
+        examples=splits["train"][:shots],
+        max_tokens=max_tokens or min(base["rollout"]["max_response_tokens"], context_length(prepared) // 2),
+        stop_tokens=model.stop_tokens,
+        gpu=gpu,
+    )
+    label = re.sub(r"[^\w.-]", "-", model.public_name()) + "-" + evaluation.model.revision.removeprefix("sha256:")[:8]
+    out = out or Path("results/evaluate", label, f"{data}-{split}-{shots}-shot-{evaluation.max_tokens}.jsonl")
+    scored, confidence = Scored.of(answer_problems(evaluation, out, say)), load_protocol().confidence
+    intervals = {
+        f"{score}_interval": wilson_interval(getattr(scored, score).sum(), len(scored.strict), confidence)
+        for score in SCORES
+    }
+    about = {"model": model.public_name(), "dataset": data, "split": split, "shots": shots, "engine": evaluation.engine}
+    return about | scored.shares() | intervals | {"file": str(out)}
+
+
+def describe_evaluation(found: dict[str, Any]) -> str:
+    scores = ", ".join(f"{score} {percent(found[score], found[f'{score}_interval'])}" for score in SCORES)
+    return (
+        f"{found['model']} on {found['n']:,} {found['dataset']} {found['split']} problems, "
+        f"{found['shots']}-shot: {scores}\n"
+        f"In format {found['format_rate']:.1%}, truncated {found['truncated']:.1%}. The answers are in {found['file']}"
+    )

@@ -1,0 +1,79 @@
+"""The workflow's two uses of evaluation: the starting model with examples, and each exported actor again."""
+
+import contextlib
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+
+from klrepro.data.models import PreparedModel, prepare_model
+from klrepro.data.problems import read_splits
+from klrepro.evaluate.answering import Evaluation, TooLongError, answer_problems
+from klrepro.files import digest_of_value
+from klrepro.hardware import detect_machine
+from klrepro.paths import Folders
+from klrepro.recipe.plan import Plan, Run, data_folder
+from klrepro.record.evaluations import BASELINE, Note, StoredEvaluation, export_name
+from klrepro.record.store import RunRecord
+from klrepro.terminal import say
+from klrepro.train.scratch import Scratch
+
+MAX_BASELINE_SHOTS = 4
+
+
+def evaluate_study(plan: Plan, folders: Folders) -> None:
+    """Does only what has not been done."""
+    _evaluate_baseline(plan, folders)
+    for run in plan.runs:
+        _reevaluate_export(plan, run, folders)
+
+
+def _evaluate_baseline(plan: Plan, folders: Folders) -> None:
+    run, results = plan.runs[0], folders.results / plan.folder
+    start_id, stored = RunRecord(results / run.folder).read_manifest().start_id, StoredEvaluation(results, BASELINE)
+    if stored.is_of(start_id):
+        return
+    label, model = "few-shot baseline", prepare_model(run.recipe.model, say)
+    for shots in range(MAX_BASELINE_SHOTS, 0, -1):
+        with contextlib.suppress(TooLongError):
+            return _evaluate(label, run, model, shots, stored, (start_id, 0), folders.scratch / plan.folder)
+    _tell(label, "not evaluated: no example fits the model's context.")
+
+
+def _reevaluate_export(plan: Plan, run: Run, folders: Folders) -> None:
+    results, label = folders.results / plan.folder, f"export of {run.arm} seed {run.seed}"
+    record, stored = RunRecord(results / run.folder), StoredEvaluation(results, export_name(run.arm, run.seed))
+    run_id, history = record.read_manifest().run_id, record.history()
+    scratch, export = Scratch(folders.scratch / plan.folder / run.folder / run_id), history.last("export")
+    epochs = [event["epoch"] for event in history.of("evaluation") if export and event["step"] == export["step"]]
+    if stored.is_of(run_id):
+        return
+    if not (epochs and export and export["finite"] and scratch.export.exists()):
+        return _tell(label, f"not evaluated again: {scratch.export} holds no finite weights of an evaluated epoch.")
+    _evaluate(label, run, PreparedModel(scratch.export, run_id), 0, stored, (run_id, epochs[0]), scratch.folder)
+
+
+def _tell(label: str, message: str) -> None:
+    say(f"{label}  {message}")
+
+
+def _evaluate(
+    label: str, run: Run, model: PreparedModel, shots: int, stored: StoredEvaluation, of: tuple[str, int], scratch: Path
+) -> None:
+    splits, gpus = read_splits(data_folder(run.recipe.data)), detect_machine().gpus_for(run.recipe.hardware)
+    evaluation = Evaluation(
+        model=model,
+        problems=splits["test"],
+        examples=splits["train"][:shots],
+        max_tokens=run.verl["data"]["max_response_length"],
+        stop_tokens=run.recipe.model.stop_tokens,
+        gpu=next(iter(gpus), None),
+    )
+    progress = scratch / "evaluations" / f"{digest_of_value(evaluation.settings)[:12]}.jsonl"
+    arguments = (evaluation, progress, partial(_tell, label))
+    if evaluation.gpu:  # vLLM gives a card's memory back only when its process ends
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            answers = pool.submit(answer_problems, *arguments).result()
+    else:
+        answers = answer_problems(*arguments)
+    stored.write(Note(of=of[0], epoch=of[1], shots=len(evaluation.examples), engine=evaluation.engine), answers)

@@ -1,0 +1,107 @@
+"""Whether a study's records are whole, unchanged and consistent."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import fmean
+
+from klrepro.analysis.summary import Summary
+from klrepro.data.golds import golds_of
+from klrepro.data.problems import EVALUATED_SPLITS, SPLITS
+from klrepro.errors import KlreproError, brief
+from klrepro.files import digest_of_value
+from klrepro.paths import run_folder
+from klrepro.record.evaluations import StoredEvaluation, find_evaluations
+from klrepro.record.history import History
+from klrepro.record.manifest import Manifest
+from klrepro.record.roster import ROSTER, read_roster
+from klrepro.record.store import EVENTS, MANIFEST, METRICS, RunRecord, find_records
+from klrepro.scoring.strict import strict_score
+from klrepro.verify.answers import answer_faults
+
+# What reading an edited value can raise, where a check did not foresee the edit.
+MALFORMED = (KeyError, IndexError, TypeError, ValueError, AttributeError, ZeroDivisionError)
+
+
+def record_faults(folder: Path, summary: Summary) -> Iterator[str]:
+    records = find_records(folder)
+    yield from _guarded(folder, _missing_runs(folder, summary))
+    for record in records:
+        yield from _guarded(record.folder, _run_faults(record))
+    for stored in find_evaluations(folder) if records else ():
+        yield from _guarded(stored.note_file, _evaluation_faults(stored, records[0]))
+
+
+def _guarded(place: Path, faults: Iterator[str]) -> Iterator[str]:
+    """A file that cannot be read is one more fault, and the other files are still checked."""
+    try:
+        yield from faults
+    except KlreproError as error:
+        yield str(error)
+    except MALFORMED as error:
+        yield f"{place} is damaged ({brief(error)})."
+
+
+def _missing_runs(folder: Path, summary: Summary) -> Iterator[str]:
+    if not (folder / ROSTER).exists():
+        yield f"{folder / ROSTER} is missing."
+    reported, not_started = (
+        [(run["arm"], run["seed"]) for run in summary.get(key, [])] for key in ("runs", "not_started")
+    )
+    for arm, seed in dict.fromkeys([*read_roster(folder).runs, *reported]):
+        if not RunRecord(folder / run_folder(arm, seed)).exists() and (arm, seed) not in not_started:
+            yield f"{folder / run_folder(arm, seed) / MANIFEST} is missing, so the run {arm}, seed {seed} is."
+
+
+def _run_faults(record: RunRecord) -> Iterator[str]:
+    manifest = record.read_manifest()
+    yield from (f"{record.folder / MANIFEST}: {fault}" for fault in _manifest_faults(manifest, record))
+    changed = record.changed_files(manifest)
+    yield from (f"{record.folder / name} does not match its checksum in the manifest." for name in changed)
+    history = record.history()
+    yield from _path_faults(record, manifest, history)
+    for split in EVALUATED_SPLITS:
+        golds = golds_of(manifest, split)
+        for event in history.of("evaluation"):
+            path = record.answers_file(split, event["epoch"])
+            faults = list(_guarded(path, answer_faults(path, golds)))
+            yield from faults or _score_faults(record, split, event["epoch"], event["strict"][split])
+
+
+def _manifest_faults(manifest: Manifest, record: RunRecord) -> Iterator[str]:
+    recipe = manifest.config["recipe"]
+    if digest_of_value(manifest.config) != manifest.config_hash:
+        yield "config does not match config_hash."
+    if record.folder.parts[-2:] != run_folder(manifest.arm, manifest.seed).parts:
+        yield f"it is the run {manifest.arm}, seed {manifest.seed}, in another run's folder."
+    if manifest.problems != {split: recipe["data"][split] for split in SPLITS}:
+        yield "problems differs from its config."
+    if (manifest.model.name, manifest.dataset.name) != (recipe["model"]["name"], recipe["data"]["name"]):
+        yield "the model's or the data set's name differs from its config."
+
+
+def _path_faults(record: RunRecord, manifest: Manifest, history: History) -> Iterator[str]:
+    stopped, steps = history.last("stopped"), [line["step"] for line in record.steps()]
+    ending = "stopped" if stopped else "complete"
+    if manifest.status not in (ending, "unfinished") or (manifest.status == "unfinished" and manifest.files):
+        yield f"{record.folder / MANIFEST}: the status {manifest.status} is not what its events say."
+    last = {"complete": manifest.steps, "stopped": stopped["step"] - 1 if stopped else 0}.get(
+        manifest.status, len(steps)
+    )
+    if steps != list(range(1, last + 1)):
+        yield f"{record.folder / METRICS} does not hold each of {last} steps once."
+    epochs = manifest.epochs + 1 if manifest.status == "complete" else len(history.evaluated_epochs)
+    if history.evaluated_epochs != list(range(epochs)):
+        yield f"{record.folder / EVENTS} does not hold each epoch's evaluation once."
+
+
+def _score_faults(record: RunRecord, split: str, epoch: int, logged: float) -> Iterator[str]:
+    strict = fmean(strict_score(answer.output, answer.gold) for answer in record.read_answers(split, epoch))
+    if not math.isclose(strict, logged, abs_tol=1e-9):
+        yield f"{record.answers_file(split, epoch)} scores {strict:.2%}, and {EVENTS} logged {logged:.2%} in training."
+
+
+def _evaluation_faults(stored: StoredEvaluation, any_run: RunRecord) -> Iterator[str]:
+    if not stored.is_intact():
+        yield f"{stored.answers_file} does not match its checksum in {stored.note_file.name}."
+    yield from answer_faults(stored.answers_file, golds_of(any_run.read_manifest(), "test"))
