@@ -1,27 +1,39 @@
-# snakemake --cores all reproduce [--config study=NAME seeds=N arms=A,B gsm8k=DIR model=NAME_OR_DIR ...]
+# snakemake --cores all reproduce [--config study=NAME base=NAME seeds=N arms=A,B gsm8k=DIR model=NAME_OR_DIR ...]
+# snakemake --cores all verify | publish [--config study=NAME]
 from snakemake.utils import min_version
 
+from klrepro.review import open_review
+from klrepro.scheduling import only_reviews, requested_targets
 from klrepro.workflow import open_workflow
 
 min_version("9.27")
 
-# Chooses the study, refuses what cannot run, and says what will.
-study = open_workflow(config)
+targets = requested_targets()
+if only_reviews(targets):
+    study = None
+    jobs = open_review(config, targets)
+else:
+    # Chooses the study, refuses what cannot run, and says what will.
+    study = open_workflow(config)
+    jobs = study.jobs
+
+    rule reproduce:
+        input:
+            study.reports,
+
+    include: "data/data.smk"
+    include: "recipes/train.smk"
+    include: "eval/report.smk"
 
 
-rule reproduce:
-    input:
-        study.reports,
-
-
-include: "data/data.smk"
-include: "recipes/train.smk"
-include: "eval/report.smk"
+include: "eval/review.smk"
 
 
 onstart:
-    logger.addFilter(study.is_worth_showing)
+    jobs.begin(logger)
+    if study:
+        study.write_roster()
 
 
 onerror:
-    study.exit_as_the_job_did()
+    jobs.exit_as_the_job_did()

@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from klrepro.files import write_atomically
+from klrepro.workflow import plan_workflow
 from records import write_record
 
 
@@ -70,11 +72,21 @@ def test_without_network_or_folder_the_error_says_how_to_supply_gsm8k(workspace)
     assert "Traceback" not in outcome.output
 
 
-def test_a_changed_recipe_never_replaces_or_joins_a_finished_run(workspace):
-    write_record(workspace.folder / "results")
+@pytest.mark.parametrize(("status", "arm"), [("complete", "grpo"), ("unfinished", "kl_ppo")])
+def test_a_changed_recipe_never_continues_replaces_or_joins_a_run(workspace, status, arm):
+    write_record(workspace.folder / "results", settings="", status=status)
     before = workspace.modification_times()
-    for arm in ("kl_ppo", "grpo"):
-        outcome = workspace.reproduce("study=mini", f"arms={arm}", "set=actor.lr=0.5")
-        assert outcome.exit_code == 2
-        assert "differs in: actor.lr" in outcome.output
+    outcome = workspace.reproduce("study=mini", f"arms={arm}", "set=actor.lr=0.5 running.max_restarts=9")
+    assert outcome.exit_code == 2
+    assert "differs in: actor.lr.\nGo back to those settings, write elsewhere" in outcome.output
     assert workspace.modification_times() == before
+
+
+def test_adding_a_seed_or_an_arm_runs_only_what_is_new(workspace):
+    earlier = plan_workflow({"study": "mini"})
+    write_record(workspace.folder / "results", settings="")
+    for path in (*earlier.problem_files, earlier.model_marker, earlier.run_marker("kl_ppo", 1)):
+        write_atomically(workspace.folder / path, "")
+    outcome = workspace.reproduce("study=mini", "arms=kl_ppo,grpo", "seeds=2", flags=["--summary"])
+    pending = [line.split()[0] for line in outcome.output.splitlines() if "seed-" in line and "update pending" in line]
+    assert sorted(pending) == [f"results/mini/{run}/.done" for run in ("grpo/seed-1", "grpo/seed-2", "kl_ppo/seed-2")]

@@ -9,12 +9,15 @@ from pathlib import Path
 
 import pytest
 
+from klrepro.audit.log import read_log
 from klrepro.data.generated import generate_splits
 from klrepro.record.store import EVENTS, METRICS, RunRecord
+from klrepro.verify.study import verify_study
+from wandb_server import read_offline_history
 from workspace import Workspace
 
 SETTINGS = "set=epochs=2 data.train=96 data.dev=16 data.test=48 batch_size=32"
-CONFIG = ("arms=kl_ppo", "scratch=my scratch", SETTINGS)
+CONFIG = ("arms=kl_ppo", "scratch=my scratch", "wandb=true", SETTINGS)
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +27,7 @@ def space(tmp_path_factory):
     space.python = str(space.folder / "my venv/bin/python")
     too_long_for_a_socket = space.folder / ("t" * 80)
     too_long_for_a_socket.mkdir()
-    space.environment |= {"TMPDIR": str(too_long_for_a_socket), "RAY_ADDRESS": "127.0.0.1:1"}
+    space.environment |= {"TMPDIR": str(too_long_for_a_socket), "RAY_ADDRESS": "127.0.0.1:1", "WANDB_MODE": "offline"}
     return space
 
 
@@ -50,7 +53,7 @@ def test_the_terminal_shows_progress_and_the_log_has_the_chatter(space, outcome)
     (line,) = [line for line in outcome.output.splitlines() if "step 4/6" in line]
     assert all(part in line for part in ("run 1/1 kl_ppo seed 1", "epoch 2/2", "test ", "%", "KL 0.", " left"))
     assert "pid=" not in outcome.output
-    assert "pid=" in (space.folder / "my scratch/mini/kl_ppo/seed-1/verl.log").read_text()
+    assert "pid=" in space.scratch("mini/kl_ppo/seed-1", "my scratch").log.read_text()
 
 
 def test_every_answer_of_every_epoch_is_recorded(record):
@@ -83,28 +86,50 @@ def test_rollouts_come_from_the_weights_being_trained(space, record):
     steps = record.read_lines(METRICS)
     assert steps[0]["actor/reward_kl_penalty"] < 1e-6 < 1e-4 < steps[-1]["actor/reward_kl_penalty"]
     assert max(step["training/rollout_probs_diff_max"] for step in steps) < 1e-3
-    assert sorted(space.notes("update")) == ["language_model"] * 12 + ["value_model"] * 6
+    assert sorted(note["role"] for note in space.notes("update")) == ["actor"] * 12 + ["critic"] * 6
 
 
 def test_the_coefficient_follows_the_phases(record):
     steps = record.read_lines(METRICS)
     assert [step["kl/phase"] for step in steps] == ["warmup", "stable", "stable", "stable", "stable", "acceleration"]
-    expected = [0.001, 0.001]
+    expected, horizon = [0.001, 0.001], record.read_manifest().config["verl"]["algorithm"]["kl_ctrl"]["horizon"]
     for step in steps[1:4]:
         error = min(0.2, max(-0.2, step["actor/reward_kl_penalty"] / 0.02 - 1))
-        expected.append(expected[-1] * (1 + error * 32 / 36))
+        expected.append(expected[-1] * (1 + error * 32 / horizon))
     assert [step["actor/reward_kl_penalty_coeff"] for step in steps] == pytest.approx([*expected, 0.0005])
     assert [event["step"] for event in record.read_lines(EVENTS) if event["event"] == "phase"] == [1, 2, 6]
 
 
 def test_the_record_holds_nothing_of_this_machine_and_no_question(space, record):
-    files = [path for path in (space.folder / "results").rglob("*.*") if path.suffix not in (".png", ".html")]
+    files = [path for path in (space.folder / "results").rglob("*.*") if path.suffix not in (".png", ".pdf", ".html")]
     text = "".join((gzip.decompress if path.suffix == ".gz" else bytes)(path.read_bytes()).decode() for path in files)
     assert "#### " in text
     for private in (str(space.folder), f"{Path.home()}/", "/klr-", "How many"):
         assert private not in text
     for name in (socket.gethostname(), getpass.getuser()):
         assert json.dumps(name) not in text
+
+
+def test_the_export_answers_as_it_did_in_training(space, outcome):
+    summary = space.summary("mini")
+    (again,) = summary["reevaluations"]
+    assert (again["epoch"], again["same_text"] > 0.8) == (2, True)
+    assert (summary["baseline"]["shots"], summary["baseline"]["n"]) == (2, 48)  # no more fit its context
+
+
+def test_the_results_verify_and_the_log_can_be_audited(space, record):
+    assert verify_study(space.folder / "results/mini").faults == []
+    log = read_log(space.scratch("mini/kl_ppo/seed-1", "my scratch").log)
+    assert (log.version, log.config["data.train_batch_size"]) == ("0.9.1", 32)
+    assert [log.scores[step, "test"] for step in (0, 3, 6)] == pytest.approx(
+        [event["strict"]["test"] for event in record.history().of("evaluation")]
+    )
+
+
+def test_the_run_was_logged_live_to_an_offline_wandb(space, record):
+    history = read_offline_history(space.scratch("mini/kl_ppo/seed-1", "my scratch").folder / "wandb")
+    assert [row["step"] for row in history] == list(range(7))
+    assert [row["actor/grad_norm"] for row in history[1:]] == [line["actor/grad_norm"] for line in record.steps()]
 
 
 def test_nothing_is_contacted_or_exposed(space, outcome):

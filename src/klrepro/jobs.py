@@ -4,48 +4,104 @@ import argparse
 import contextlib
 import json
 import os
+import signal
 import traceback
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
-from klrepro.data.models import prepare_model
+from klrepro.data.models import prepare_model, quiet_hub
 from klrepro.data.prepare import prepare_data
+from klrepro.data.problems import read_splits, split_file
 from klrepro.errors import KlreproError, brief
 from klrepro.files import write_atomically
 from klrepro.recipe.plan import data_folder
 from klrepro.record.store import RunRecord
-from klrepro.terminal import INTERRUPTED, errors_as_messages, say
+from klrepro.request import read_request
+from klrepro.review import published_folder, reviewed_folder
+from klrepro.scheduling import SCHEDULER_PID, failure_note
+from klrepro.terminal import INTERRUPTED, errors_as_messages, printable, say
+from klrepro.train.processes import stop_with
 from klrepro.train.supervisor import train_run
 from klrepro.workflow import Workflow, plan_workflow
 
-_QUIET_HUB = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_UPDATE_DOWNLOAD_COUNTS": "0", "TRANSFORMERS_VERBOSITY": "error"}
+Config = dict[str, Any]
 
 
-def problems(workflow: Workflow) -> None:
+def problems(config: Config) -> None:
+    workflow = plan_workflow(config)
     data = workflow.plan.recipe.data
     prepare_data(data, data_folder(data), workflow.folders.gsm8k)
     say(f"Prepared {data.train:,} train, {data.dev:,} dev and {data.test:,} test problems ({data.name}).")
 
 
-def model(workflow: Workflow) -> None:
-    say(f"Preparing the model {workflow.plan.recipe.model.name}.")
-    prepare_model(workflow.plan.recipe.model, say)
+def model(config: Config) -> None:
+    wanted = plan_workflow(config).plan.recipe.model
+    say(f"Preparing the model {wanted.name}.")
+    prepare_model(wanted, say)
 
 
-def train(workflow: Workflow, arm: str, seed: str) -> None:
+def train(config: Config, arm: str, seed: str) -> None:
+    workflow = plan_workflow(config)
     run = next(run for run in workflow.plan.runs if (run.arm, run.seed) == (arm, int(seed)))
-    if not RunRecord(workflow.results / run.folder).is_finished():
-        os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"  # the model job has done the download
-        train_run(workflow.plan, run, prepare_model(run.recipe.model, say), workflow.folders)
+    if RunRecord(workflow.results / run.folder).is_finished():
+        return
+    with _reporting_what_there_is_on_failure(workflow):
+        train_run(workflow.plan, run, prepare_model(run.recipe.model, say), workflow.folders, workflow.live_target())
 
 
-def report(workflow: Workflow) -> None:
-    from klrepro.report.render import headline, write_reports
+def evaluate(config: Config) -> None:
+    from klrepro.evaluate.in_study import evaluate_study
 
-    say(headline(write_reports(workflow.results)))
+    workflow = plan_workflow(config)
+    with _reporting_what_there_is_on_failure(workflow):
+        evaluate_study(workflow.plan, workflow.folders)
+
+
+def report(config: Config) -> None:
+    workflow = plan_workflow(config)
+    say(_write_reports(workflow))
     say(f"The report is {workflow.results / 'report.html'}")
 
 
-_JOBS = {"problems": problems, "model": model, "train": train, "report": report}
+def verify(config: Config) -> None:
+    from klrepro.verify.study import LIMITS, verify_all
+
+    studies = verify_all(reviewed_folder(read_request(config)))
+    print(printable("\n".join([*map(str, studies), LIMITS])), flush=True)
+    if any(study.faults for study in studies):
+        raise KlreproError("The results did not verify.")
+
+
+def publish(config: Config) -> None:
+    from klrepro.share.publish import describe_publication, publish_study
+
+    request = read_request(config)
+    found = publish_study(published_folder(request), request.target, share=request.share)
+    print(printable(describe_publication(found)), flush=True)
+
+
+@contextlib.contextmanager
+def _reporting_what_there_is_on_failure(workflow: Workflow) -> Iterator[None]:
+    try:
+        yield
+    except Exception:
+        with contextlib.suppress(KlreproError, OSError):
+            _write_reports(workflow)
+        raise
+
+
+def _write_reports(workflow: Workflow) -> str:
+    from klrepro.report.render import headline, write_reports
+
+    folder = data_folder(workflow.plan.recipe.data)
+    at_hand = read_splits(folder)["test"] if split_file(folder, "test").exists() else []
+    return headline(write_reports(workflow.results, {problem.id: problem.question for problem in at_hand}))
+
+
+_JOBS: dict[str, Callable[..., None]] = {
+    job.__name__: job for job in (problems, model, train, evaluate, report, verify, publish)
+}
 
 
 def main() -> None:
@@ -55,20 +111,23 @@ def main() -> None:
     parser.add_argument("job", choices=_JOBS)
     parser.add_argument("arguments", nargs="*")
     options = parser.parse_args()
-    os.environ.update(_QUIET_HUB)
+    quiet_hub(progress_bars=options.job == "model")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if scheduler := os.environ.get(SCHEDULER_PID, ""):  # after kill -9 of Snakemake alone, a job would go on unseen
+        stop_with(int(scheduler))
+    note = failure_note(options.log.parent, scheduler)
 
     with errors_as_messages():
-        workflow = plan_workflow(options.config)
         try:
-            _JOBS[options.job](workflow, *options.arguments)  # type: ignore[operator]
+            _JOBS[options.job](options.config, *options.arguments)
         except KeyboardInterrupt:
-            write_atomically(workflow.failure_note, str(INTERRUPTED))
+            write_atomically(note, str(INTERRUPTED))
             raise
         except Exception as error:
             failure = error if isinstance(error, KlreproError) else KlreproError(f"{brief(error)}\nSee {options.log}")
             with contextlib.suppress(OSError):  # the cause may be a full disk
                 write_atomically(options.log, traceback.format_exc())
-                write_atomically(workflow.failure_note, str(failure.exit_code))
+                write_atomically(note, str(failure.exit_code))
             raise failure from None
 
 

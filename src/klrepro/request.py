@@ -9,9 +9,10 @@ from typing import Any
 from klrepro.errors import InputError, unknown_name
 from klrepro.paths import Folders, user_path
 from klrepro.recipe.load import flatten, parse_settings
+from klrepro.share.client import Target
 
 _FOLDER_KEYS = ("gsm8k", "scratch", "results")
-_KEYS = ("study", "seeds", "arms", "model", "set", *_FOLDER_KEYS)
+_KEYS = ("study", "base", "seeds", "arms", "model", "set", *_FOLDER_KEYS, "wandb", "entity", "project", "share")
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,9 @@ class Request:
     study: str | None
     settings: dict[str, Any]
     folders: Folders
+    target: Target
+    logs_live: bool
+    share: bool
 
 
 def read_request(config: Mapping[str, Any]) -> Request:
@@ -28,11 +32,21 @@ def read_request(config: Mapping[str, Any]) -> Request:
             raise InputError(f"{unknown_name('--config key', key, _KEYS)} {hint}")
         if value is None:
             raise InputError(f"--config {key}= needs a value.")
-    settings = _settings(config.get("set", [])) | {key: config[key] for key in ("seeds", "arms") if key in config}
+    settings = _settings(config.get("set", []))
+    settings |= {key: config[key] for key in ("base", "seeds", "arms") if key in config}
     if "model" in config:
         settings["model.name"] = str(config["model"])
     folders = {key: _folder(key, config[key]) for key in _FOLDER_KEYS if key in config}
-    return Request(str(config["study"]) if "study" in config else None, settings, Folders(**folders))
+    target = Target(**{key: str(config[key]) for key in ("entity", "project") if key in config})
+    study = str(config["study"]) if "study" in config else None
+    return Request(study, settings, Folders(**folders), target, _switch("wandb", config), _switch("share", config))
+
+
+def _switch(key: str, config: Mapping[str, Any]) -> bool:
+    text = str(config.get(key, False)).lower()
+    if text not in ("true", "false"):
+        raise InputError(f"{key}={config[key]} should be true or false. Name a W&B project with project=NAME.")
+    return text == "true"
 
 
 def _settings(given: Any) -> dict[str, Any]:

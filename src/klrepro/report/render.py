@@ -1,55 +1,87 @@
-"""Writes a study's summary, figures and reports beside its records."""
+"""Writes a study's summary, figures, tables and reports beside its records."""
 
 import base64
-import re
+import hashlib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from jinja2 import Environment, FileSystemLoader, StrictUndefined, select_autoescape
 
-from klrepro.analysis.protocol import load_protocol
-from klrepro.analysis.results import read_runs
-from klrepro.analysis.summary import summarise
+from klrepro.analysis.study import Study, analyse
+from klrepro.analysis.summary import SUMMARY, Summary, find_reference, summarise
 from klrepro.files import write_atomically, write_json
+from klrepro.report.browser import Browser, build_browser
 from klrepro.report.content import build_report
-from klrepro.terminal import printable
+from klrepro.report.drawing import render_chart
+from klrepro.report.escaping import markdown_text, one_line
+from klrepro.report.exports import main_table_as_csv, main_table_as_latex
+from klrepro.report.parts import Report, Section
 
-# Markup, maths, and what a code host turns into a link. An underscore inside a word is none of these.
-_MARKDOWN_SYNTAX = re.compile(r"[\\`*\[\]<>|&~#$@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.")
+HTML = "report.html"
+
+_HERE = Path(__file__).parent
+_TEMPLATES = Environment(
+    loader=FileSystemLoader(_HERE),
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    keep_trailing_newline=True,
+    autoescape=select_autoescape(["html.j2"]),
+)
+_TEMPLATES.filters |= {"text": markdown_text, "one_line": one_line}
 
 
-def write_reports(study_folder: Path) -> dict[str, Any]:
-    """Returns the summary."""
-    runs, protocol = read_runs(study_folder), load_protocol()
-    report, summary = build_report(runs, protocol), summarise(runs, protocol)
-    for name, png in report.figures.items():
-        write_atomically(study_folder / "figures" / f"{name}.png", png)
-    formats = {"report.html": _templates(autoescape=True), "report.md": _templates(finalize=_markdown_text)}
-    for name, templates in formats.items():
-        write_atomically(study_folder / name, templates.get_template(f"{name}.j2").render(report=report))
-    write_json(study_folder / "summary.json", summary)
+def write_reports(study_folder: Path, questions: Mapping[str, str] | None = None) -> Summary:
+    """`questions` are the test problems by id. They go into report.html only."""
+    study = analyse(study_folder)
+    reference = find_reference(study, study_folder)
+    report, summary = build_report(study, reference), summarise(study, reference)
+    pngs = {}
+    for chart in report.charts:
+        files = render_chart(chart)
+        pngs[chart.name] = base64.b64encode(files["png"]).decode()
+        for format, content in files.items():
+            write_atomically(study_folder / "figures" / f"{chart.name}.{format}", content)
+    browser = build_browser(study, questions or {})
+    for name, text in (text_files(study, report) | {HTML: as_html(report, pngs, browser)}).items():
+        write_atomically(study_folder / name, text)
+    write_json(study_folder / SUMMARY, summary)
     return summary
 
 
-def headline(summary: dict[str, Any]) -> str:
-    lines = ["", "Test accuracy, before and after training:"]
+def text_files(study: Study, report: Report) -> dict[str, str]:
+    return {
+        "report.md": _TEMPLATES.get_template("report.md.j2").render(report=report),
+        "tables/main.csv": main_table_as_csv(study),
+        "tables/main.tex": main_table_as_latex(study),
+    }
+
+
+def as_html(report: Report, pngs: Mapping[str, str], browser: Browser | None) -> str:
+    script = (_HERE / "browser.js").read_text()
+    return _TEMPLATES.get_template(f"{HTML}.j2").render(
+        report=report,
+        pngs=pngs,
+        browser=browser if browser and browser.chunks else None,
+        script=script,
+        script_digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
+
+
+def section_as_markdown(section: Section) -> str:
+    """Without its title and its figures."""
+    macros: Any = _TEMPLATES.get_template("section.md.j2").module
+    return macros.body(section, figures=False).strip("\n")
+
+
+def headline(summary: Summary) -> str:
+    lines = ["", "Test accuracy, before and after training:"] * bool(summary["arms"])
     width = max((len(arm["arm"]) for arm in summary["arms"]), default=0)
     for arm in summary["arms"]:
         first, last = arm["epochs"][0], arm["epochs"][-1]
         changes = [f"{score} {first[score]:.1%} to {last[score]:.1%}" for score in ("strict", "lenient")]
         lines.append("  ".join(["", f"{arm['arm']:{width}}", *changes]))
-    accuracy = summary["claims"][0]
-    return "\n".join([*lines, f"The post's accuracy claim: {accuracy['verdict']}. {accuracy['reason']}"])
-
-
-def _templates(**escaping: Any) -> Environment:
-    loader = FileSystemLoader(Path(__file__).parent)
-    environment = Environment(
-        loader=loader, undefined=StrictUndefined, trim_blocks=True, keep_trailing_newline=True, **escaping
+    shown = [claim for claim in summary["claims"] if claim["id"] == "accuracy" or claim["verdict"] != "not tested"]
+    return "\n".join(
+        [*lines, *(f"The claim '{claim['id']}': {claim['verdict']}. {claim['reason']}" for claim in shown)]
     )
-    environment.filters["base64"] = lambda content: base64.b64encode(content).decode()
-    return environment
-
-
-def _markdown_text(value: Any) -> str:
-    return _MARKDOWN_SYNTAX.sub(r"\\\g<0>", printable(" ".join(str(value).split())))

@@ -1,0 +1,19 @@
+"""Options and output that several commands share."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from klrepro.terminal import printable
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+Gsm8k = Annotated[Path | None, typer.Option(metavar="DIR", help="A folder with GSM8K's files, in place of the hub.")]
+Entity = Annotated[str | None, typer.Option(help="The W&B user or team. By default, the login's own.")]
+Project = Annotated[str, typer.Option(help="The W&B project.")]
+
+
+def show(found: dict[str, Any], describe: Callable[[dict[str, Any]], str], as_json: bool) -> None:
+    print(json.dumps(found, allow_nan=False) if as_json else printable(describe(found)))

@@ -1,0 +1,90 @@
+"""Commands that plan, train and generate."""
+
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+from klrepro.cli.common import AsJson, Entity, Gsm8k, Project, show
+
+app = typer.Typer()
+
+Assignments = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Change a setting. verl.<key> reaches verl's own. Repeatable."),
+]
+
+
+@app.command()
+def plan(
+    study: Annotated[str, typer.Argument(help="paper, origin, pilot, mini or a sweep.")],
+    assignments: Assignments = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one object, with verl's whole config.")] = False,
+) -> None:
+    """Show what a study would run and roughly what it would cost. Works offline, on any machine."""
+    from klrepro.recipe.describe import plan_as_object, plan_as_text
+    from klrepro.recipe.load import parse_settings
+    from klrepro.recipe.plan import make_plan
+
+    planned = make_plan(study, parse_settings(assignments or []))
+    print(json.dumps(plan_as_object(planned)) if as_json else plan_as_text(planned))
+
+
+@app.command()
+def reproduce(
+    study: Annotated[str | None, typer.Argument(help="By default, the largest that this machine fits.")] = None,
+    base: Annotated[str | None, typer.Option(help="For a sweep: the study to run it over, in place of mini.")] = None,
+    seeds: Annotated[int | None, typer.Option(help="How many seeds to run.")] = None,
+    arms: Annotated[str | None, typer.Option(metavar="A,B", help="Which arms to run.")] = None,
+    gsm8k: Gsm8k = None,
+    model: Annotated[str | None, typer.Option(help="Another model: a hub name or a folder.")] = None,
+    scratch: Annotated[Path | None, typer.Option(help="Where checkpoints and logs go, in place of ./scratch.")] = None,
+    results: Annotated[Path | None, typer.Option(help="Where results go, in place of ./results.")] = None,
+    wandb: Annotated[bool, typer.Option("--wandb", help="Log to W&B while training.")] = False,
+    entity: Entity = None,
+    project: Project = "klrepro",
+    assignments: Assignments = None,
+) -> None:
+    """Prepare the data, train every arm and write the report, in the current folder."""
+    from klrepro.files import digest_of_value, write_json
+    from klrepro.paths import WORKFLOW_ROOT
+    from klrepro.prerequisites import require_training
+
+    require_training()
+    texts = {"study": study, "base": base, "arms": arms, "model": model, "entity": entity, "project": project}
+    folders = {"gsm8k": gsm8k, "scratch": scratch, "results": results}
+    config: dict[str, Any] = {key: str(value) for key, value in (texts | folders).items() if value is not None}
+    config |= {"set": assignments or [], "wandb": wandb} | ({} if seeds is None else {"seeds": seeds})
+    # In a file, because --config would guess at types, and read a folder named 1.10 as 1.1.
+    config_file = Path(f".snakemake/klrepro-config-{digest_of_value(config)[:12]}.json")
+    write_json(config_file, config)
+    workflow = ["reproduce", "--cores=all", f"--snakefile={WORKFLOW_ROOT / 'Snakefile'}", f"--configfile={config_file}"]
+    os.execv(sys.executable, [sys.executable, "-m", "snakemake", *workflow])
+
+
+@app.command()
+def evaluate(
+    model: Annotated[str, typer.Argument(help="A hub name or a folder.")],
+    shots: Annotated[int, typer.Option(min=0, help="Worked examples, from the start of the training split.")] = 0,
+    split: Annotated[Literal["test", "dev"], typer.Option(help="Which problems.")] = "test",
+    limit: Annotated[int | None, typer.Option(min=1, help="Only the first so many.")] = None,
+    max_tokens: Annotated[int | None, typer.Option(min=1, help="By default 1024, or half a short context.")] = None,
+    data: Annotated[Literal["gsm8k", "generated"] | None, typer.Option(help="gsm8k, but for the model mini.")] = None,
+    gsm8k: Gsm8k = None,
+    revision: Annotated[str, typer.Option(help="A hub branch or commit.")] = "main",
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="For the answers; by default under results/.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Generate greedy answers and score them, outside training. The same command continues an interrupted one."""
+    from klrepro.data.models import quiet_hub
+    from klrepro.evaluate.command import describe_evaluation, evaluate_model
+
+    quiet_hub(progress_bars=sys.stderr.isatty())
+    problems: dict[str, Any] = {"data": data, "gsm8k": gsm8k, "split": split, "limit": limit}
+    found = evaluate_model(model, revision=revision, shots=shots, max_tokens=max_tokens, out=out, **problems)
+    show(found, describe_evaluation, as_json)

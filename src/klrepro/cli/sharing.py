@@ -1,0 +1,46 @@
+"""Commands that present a study."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from klrepro.cli.common import AsJson, Entity, Project, show
+from klrepro.terminal import say
+
+app = typer.Typer()
+
+StudyFolder = Annotated[Path, typer.Argument(metavar="DIR", help="A study's folder, such as results/mini.")]
+
+
+@app.command()
+def report(
+    folder: StudyFolder,
+    gsm8k: Annotated[Path | None, typer.Option(metavar="DIR", help="Show GSM8K's questions, from this folder.")] = None,
+) -> None:
+    """Write the summary and the reports again from the records, of an unfinished study too."""
+    from klrepro.data.prepare import load_splits
+    from klrepro.report.render import HTML, headline, write_reports
+
+    # Ids name their data set, so a study shows only its own questions.
+    problems = load_splits("generated")["test"] + (load_splits("gsm8k", gsm8k)["test"] if gsm8k else [])
+    say(headline(write_reports(folder, {problem.id: problem.question for problem in problems})))
+    say(f"The report is {folder / HTML}")
+
+
+@app.command()
+def publish(
+    folder: StudyFolder,
+    entity: Entity = None,
+    project: Project = "klrepro",
+    title: Annotated[str | None, typer.Option(help="The report's title. One with the same title is updated.")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Build it all and send nothing. Needs no login.")] = False,
+    share: Annotated[bool, typer.Option("--share", help="Also print a link that anyone can open.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Upload a study's finished runs to W&B, build a Report and print its address."""
+    from klrepro.share.client import Target
+    from klrepro.share.publish import describe_publication, publish_study
+
+    found = publish_study(folder, Target(entity, project), title=title, dry_run=dry_run, share=share)
+    show(found, describe_publication, as_json)

@@ -1,0 +1,143 @@
+"""What happened from step to step: KL, its coefficient, length, entropy and time."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from itertools import pairwise
+from statistics import fmean
+
+from matplotlib.axes import Axes
+
+from klrepro.analysis.health import REFERENCE_KL
+from klrepro.analysis.results import RunResult
+from klrepro.analysis.study import Study
+from klrepro.record.history import Line
+from klrepro.report.accuracy_charts import arm_styles
+from klrepro.report.drawing import COLOURS, GREY, Style, count_axis, log_axis, named_rows, say_empty
+from klrepro.report.parts import Chart
+
+STAGES = {
+    "gen": "generation",
+    "old_log_prob": "old policy",
+    "ref": "reference",
+    "values": "values",
+    "update_critic": "critic update",
+    "update_actor": "actor update",
+    "update_weights": "hand-over",
+    "save_checkpoint": "saving",
+}
+_WIDE_RANGE = 1.0  # a KL above this would flatten every healthy run on a linear axis
+
+_Reading = Callable[[Line], float]
+
+
+def kl_charts(study: Study) -> list[Chart]:
+    return [
+        Chart("kl", "KL to the reference. Grey lines are abandoned steps.", partial(_kl, study)),
+        Chart("kl-coefficient", "The coefficient, where it is not 0.", partial(_coefficient, study)),
+    ]
+
+
+def behaviour_charts(study: Study) -> list[Chart]:
+    return [
+        Chart("length", "Mean response length.", partial(_plain, study, "response_length/mean", "Tokens a response")),
+        Chart("entropy", "The policy's entropy.", partial(_plain, study, "actor/entropy", "Entropy per token")),
+    ]
+
+
+def time_chart(study: Study) -> Chart:
+    return Chart("time-by-stage", "Mean seconds a step, by stage.", partial(_time_by_stage, study))
+
+
+def stage_seconds(runs: list[RunResult], stage: str) -> float:
+    return fmean([line.get(f"timing_s/{stage}", 0) for run in runs for line in run.steps] or [0])
+
+
+def _metric(name: str) -> _Reading:
+    return lambda line: value if math.isfinite(value := float(line.get(name, math.nan))) else math.nan
+
+
+def _curves(study: Study, axes: Axes, read: _Reading) -> bool:
+    """Returns whether there was anything to draw."""
+    styles, drawn = arm_styles(study), False
+    for run in study.runs:
+        values = list(map(read, run.steps))
+        if not all(map(math.isnan, values)):
+            look: Style = styles[run.arm] | {"linewidth": 0.9, "markevery": max(1, len(values) // 4)}
+            drawn = bool(axes.plot([line["step"] for line in run.steps], values, label=run.arm, **look))
+    count_axis(axes, "Step")
+    return drawn
+
+
+def _plain(study: Study, name: str, label: str, axes: Axes) -> None:
+    if not _curves(study, axes, _metric(name)):
+        say_empty(axes, "No step has been made.")
+    axes.set_ylabel(label)
+
+
+def _kl(study: Study, axes: Axes) -> None:
+    read = _metric(REFERENCE_KL)
+    _plain(study, REFERENCE_KL, "KL per token", axes)
+    for run in study.runs:
+        for before, line in pairwise(run.lines):
+            if line.get("abandoned") and before["step"] + 1 == line["step"]:
+                axes.plot([before["step"], line["step"]], [read(before), read(line)], color=GREY, linewidth=0.6)
+        _mark_events(run, axes, read)
+    recipes = [run.manifest.config["recipe"]["kl"] for run in study.runs]
+    for target in sorted(
+        {kl["target"] for kl in recipes if kl["schedule"] == "phased" and kl["placement"] == "reward"}
+    ):
+        axes.axhline(target, color="black", linewidth=0.7, linestyle=(0, (1, 2)), label="target")
+    if axes.get_ylim()[1] > _WIDE_RANGE:
+        log_axis(axes, linear_below=0.01)
+        axes.set_ylim(bottom=0)
+    _mark_phases(study, axes)
+
+
+def _mark_events(run: RunResult, axes: Axes, read: _Reading) -> None:
+    heights = {line["step"]: read(line) for line in run.steps}
+    for event in run.history.of("alert"):
+        look: Style = {"color": "black", "fillstyle": "none", "markersize": 5, "markeredgewidth": 0.6}
+        axes.plot(event["step"], heights.get(event["step"], math.nan), "^", label="alert", **look)
+    for kind, marker, label in (
+        ("rollback", "x", "rollback"),
+        ("fallback", "d", "to GRPO"),
+        ("stopped", "s", "stopped"),
+    ):
+        for event in run.history.of(kind):  # on the top edge, since the breach may have had no finite value
+            place: Style = {"transform": axes.get_xaxis_transform(), "clip_on": False}
+            axes.plot(event["step"], 1, marker, color="black", markersize=4, label=label, **place)
+
+
+def _mark_phases(study: Study, axes: Axes) -> None:
+    starts = {(event["step"], event["phase"]) for run in study.runs for event in run.history.of("phase")}
+    for step, phase in sorted(starts):
+        if label := {"stable": "stable", "acceleration": "accel."}.get(phase):
+            axes.axvline(step - 0.5, color=GREY, linewidth=0.5)
+            place: Style = {"xycoords": ("data", "axes fraction"), "xytext": (0, 4), "textcoords": "offset points"}
+            axes.annotate(label, (step - 0.5, 1), color=GREY, fontsize=7, **place)
+
+
+def _coefficient(study: Study, axes: Axes) -> None:
+    def read(line: Line) -> float:
+        return (
+            _metric("actor/kl_coef" if "actor/kl_loss" in line else "actor/reward_kl_penalty_coeff")(line) or math.nan
+        )
+
+    if not _curves(study, axes, read):
+        return say_empty(axes, "No step had a KL term.")
+    axes.set_ylabel("KL coefficient")
+    log_axis(axes)
+    _mark_phases(study, axes)
+
+
+def _time_by_stage(study: Study, axes: Axes) -> None:
+    if not study.ended:
+        return say_empty(axes, "No run has ended.")
+    for row, runs in enumerate(study.ended.values()):
+        left = 0.0
+        for (stage, label), colour in zip(STAGES.items(), COLOURS, strict=True):
+            seconds = stage_seconds(runs, stage)
+            axes.barh(row, seconds, 0.6, left, color=colour, edgecolor="white", linewidth=0.3, label=label)
+            left += seconds
+    named_rows(axes, list(study.ended), "Seconds a step")

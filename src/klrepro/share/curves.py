@@ -1,0 +1,58 @@
+"""A run's record as a W&B run.
+
+W&B cannot take a step back, so a step is sent only once no rollback or resume can abandon it. Live curves therefore
+trail training by up to a checkpoint, and the newest figures go to the run's summary, which can be overwritten.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from klrepro.analysis.health import REFERENCE_KL
+from klrepro.analysis.results import FALLBACK_SUFFIX, Scored
+from klrepro.data.problems import EVALUATED_SPLITS
+from klrepro.paths import study_folder
+from klrepro.record.store import RunRecord
+from klrepro.share.client import Target, open_run
+
+_NOT_FINITE = ("nan", "inf", "-inf")
+
+
+def open_record(record: RunRecord, target: Target) -> Any:
+    manifest = record.read_manifest()
+    recipe, study = manifest.config["recipe"], str(study_folder(manifest.study, manifest.base))
+    # A verl setting is free text, and so may be a path.
+    overrides = {key: "(not sent)" if "/" in str(value) else value for key, value in recipe["verl"].items()}
+    config = {"study": study, "arm": manifest.arm, "seed": manifest.seed, "recipe": recipe | {"verl": overrides}}
+    name = f"{manifest.arm}-seed-{manifest.seed}"
+    return open_run(target, manifest.run_id, name=name, group=study, job_type=manifest.arm[:64], config=config)
+
+
+def send_news(record: RunRecord, run: Any, next_step: int) -> int:
+    """Returns the next step to send."""
+    manifest, history = record.read_manifest(), record.history()
+    settled = manifest.steps if manifest.status != "unfinished" else history.rollback_target
+    for step, row in _rows(record, range(next_step, settled + 1)):
+        run.log(row, step=step, commit=True)
+        next_step = step + 1
+    if history.last("fallback"):
+        run.config.update({"arm": manifest.arm + FALLBACK_SUFFIX}, allow_val_change=True)
+    newest: dict[str, Any] = {"status": manifest.status, "rollbacks": len(history.of("rollback"))}
+    for line in record.steps()[-1:]:
+        newest |= {"latest/step": line["step"], "latest/kl": float(line.get(REFERENCE_KL, "nan"))}
+    for event in history.of("evaluation")[-1:]:
+        newest |= {f"latest/{split}_strict": score for split, score in event["strict"].items()}
+    run.summary.update(newest)
+    return next_step
+
+
+def _rows(record: RunRecord, steps: range) -> Iterator[tuple[int, dict[str, Any]]]:
+    lines = {line["step"]: line for line in record.steps()}
+    epochs = {event["step"]: event["epoch"] for event in record.history().of("evaluation")}
+    for step in sorted((lines.keys() | epochs.keys()) & set(steps)):
+        row = {name: float(value) if value in _NOT_FINITE else value for name, value in lines.get(step, {}).items()}
+        if step in epochs:
+            row["epoch"] = epochs[step]
+            for split in EVALUATED_SPLITS:
+                shares = Scored.of(record.read_answers(split, epochs[step])).shares()
+                row |= {f"{split}/{name}": share for name, share in shares.items() if name != "n"}
+        yield step, row | {"step": step}
