@@ -19,7 +19,7 @@ else:
 
     rule reproduce:
         input:
-            study.reports,
+            study.products,
 
     include: "data/data.smk"
     include: "recipes/train.smk"

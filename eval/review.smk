@@ -1,6 +1,6 @@
 rule verify:
     input:
-        study.reports if study else [],
+        study.products if study else [],
     log:
         jobs.logs / "verify.log",
     conda:
@@ -13,7 +13,7 @@ rule verify:
 
 rule publish:
     input:
-        study.reports if study else [],
+        study.products if study else [],
     log:
         jobs.logs / "publish.log",
     conda:

@@ -90,3 +90,14 @@ def test_adding_a_seed_or_an_arm_runs_only_what_is_new(workspace):
     outcome = workspace.reproduce("study=mini", "arms=kl_ppo,grpo", "seeds=2", flags=["--summary"])
     pending = [line.split()[0] for line in outcome.output.splitlines() if "seed-" in line and "update pending" in line]
     assert sorted(pending) == [f"results/mini/{run}/.done" for run in ("grpo/seed-1", "grpo/seed-2", "kl_ppo/seed-2")]
+
+
+@pytest.mark.parametrize(("status", "left"), [("unfinished", "kl_ppo/seed-1"), ("complete", "evaluations")])
+def test_the_report_of_a_failed_command_does_not_pass_for_the_work(workspace, status, left):
+    earlier = plan_workflow({"study": "mini"})
+    write_record(workspace.folder / "results", settings="", status=status)
+    for path in (*earlier.problem_files, earlier.model_marker, earlier.run_marker("kl_ppo", 1), *earlier.reports):
+        write_atomically(workspace.folder / path, "")
+    outcome = workspace.reproduce("study=mini", "arms=kl_ppo", flags=["--summary"])
+    pending = {line.split()[0] for line in outcome.output.splitlines() if "update pending" in line}
+    assert {f"results/mini/{left}/.done", "results/mini/report.html"} <= pending

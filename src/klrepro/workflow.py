@@ -68,6 +68,11 @@ class Workflow:
     def reports(self) -> list[Path]:
         return [self.results / name for name in REPORT_FILES]
 
+    @property
+    def products(self) -> list[Path]:
+        """A failed run leaves reports too, and Snakemake makes no missing input of a file that is there."""
+        return [*self.run_markers, self.evaluation_marker, *self.reports]
+
     def priority(self, arm: str, seed: int) -> int:
         """Earlier in the plan is higher."""
         return self.run_markers[::-1].index(self.run_marker(arm, seed))

@@ -1,5 +1,6 @@
 """A line for each step and each alert, read from the record as it grows."""
 
+import math
 from collections.abc import Iterator
 from statistics import fmean
 
@@ -52,7 +53,9 @@ class Progress:
 
 
 def describe_breach(event: Line) -> str:
-    return f"{event['metric']} is {float(event['value']):.3g} at step {event['step']} (limit {event['limit']:g})"
+    value = float(event["value"])
+    limit = f" (limit {event['limit']:g})" if math.isfinite(value) else ""
+    return f"{event['metric']} is {value:.3g} at step {event['step']}{limit}"
 
 
 def _alert(event: Line) -> str:
