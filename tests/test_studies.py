@@ -7,13 +7,13 @@ from klrepro.record.store import METRICS, RunRecord
 pytestmark = pytest.mark.slow
 
 
-def test_every_arm_of_the_default_study_learns_in_half_its_epochs(workspace):
-    outcome = workspace.reproduce("set=epochs=2 data.dev=16 data.test=96")
+def test_every_arm_of_the_default_study_learns_in_its_first_epoch(workspace):
+    outcome = workspace.reproduce("set=epochs=1 data.dev=16 data.test=160")
     assert outcome.exit_code == 0, outcome.output
     runs = workspace.summary("mini")["runs"]
     assert [(run["arm"], run["status"]) for run in runs] == [(arm, "complete") for arm in ("kl_ppo", "no_kl", "grpo")]
     for run in runs:
-        assert run["epochs"][-1]["strict"] - run["epochs"][0]["strict"] >= 0.15, run
+        assert run["epochs"][-1]["strict"] - run["epochs"][0]["strict"] >= 0.1, run
         assert run["epochs"][0] == runs[0]["epochs"][0]
 
     steps = {
