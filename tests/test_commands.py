@@ -101,3 +101,12 @@ def test_the_report_of_a_failed_command_does_not_pass_for_the_work(workspace, st
     outcome = workspace.reproduce("study=mini", "arms=kl_ppo", flags=["--summary"])
     pending = {line.split()[0] for line in outcome.output.splitlines() if "update pending" in line}
     assert {f"results/mini/{left}/.done", "results/mini/report.html"} <= pending
+
+
+def test_another_study_of_the_same_model_does_not_hide_the_work_that_is_left(workspace, model_folder):
+    first, second = (("study=mini", "arms=kl_ppo", f"model={model_folder}", f"set=data.test={n}") for n in (4, 8))
+    for config in (first, second):
+        assert workspace.reproduce(*config, flags=["--until=model"]).exit_code == 0
+    outcome = workspace.reproduce(*first, flags=["--summary"])
+    (line,) = [line for line in outcome.output.splitlines() if "seed-1/.done" in line]
+    assert "update pending" in line

@@ -46,7 +46,9 @@ class Workflow:
 
     @property
     def model_marker(self) -> Path:
-        return PREPARED / f".model-{digest_of_value(self.plan.recipe.model.model_dump())[:12]}"
+        """One for each set of inputs. When a job runs only for changed inputs, Snakemake skips what is below it."""
+        inputs = [self.plan.recipe.model.model_dump(), *map(str, self.problem_files)]
+        return PREPARED / f".model-{digest_of_value(inputs)[:12]}"
 
     def run_marker(self, arm: str, seed: int | str) -> Path:
         return self.results / run_folder(arm, seed) / ".done"
