@@ -3,6 +3,7 @@
 import getpass
 import gzip
 import json
+import re
 import socket
 import sys
 from pathlib import Path
@@ -124,6 +125,14 @@ def test_the_results_verify_and_the_log_can_be_audited(space, record):
     assert [log.scores[step, "test"] for step in (0, 3, 6)] == pytest.approx(
         [event["strict"]["test"] for event in record.history().of("evaluation")]
     )
+
+
+def test_no_steps_line_depends_on_rays_forwarding(space, outcome):
+    """Ray marks what it forwards with the worker's id, and may shut down before the last of it."""
+    lines = space.scratch("mini/kl_ppo/seed-1", "my scratch").log.read_text().splitlines()
+    steps = [line for line in lines if re.search(r"step:\d+ - ", line)]
+    assert len(steps) == 7
+    assert not any(re.search(r"pid=\d+\) step:", line) for line in steps)
 
 
 def test_the_run_was_logged_live_to_an_offline_wandb(space, record):

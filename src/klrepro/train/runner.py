@@ -1,14 +1,24 @@
 """The Ray actor in which the trainer lives. verl's own accepts only trainers from its registry."""
 
+from contextlib import redirect_stdout
+from pathlib import Path
 from typing import Any
 
 import ray
 from omegaconf import DictConfig
 
+from klrepro.train.scratch import Scratch
+
 
 @ray.remote(num_cpus=1)
 class Runner:
     def run(self, config: DictConfig) -> None:
+        # Ray passes output on with a delay, and drops what is left when it shuts down: often the last step's line.
+        log = Scratch(Path(config.klrepro.folder) / "scratch").log
+        with log.open("a", buffering=1, errors="backslashreplace") as file, redirect_stdout(file):
+            self._train(config)
+
+    def _train(self, config: DictConfig) -> None:
         import transfer_queue as tq
         from verl.trainer.ppo.v1 import AgentLoopManagerTQ
         from verl.utils.logging_utils import configure_verl_logging
