@@ -3,6 +3,7 @@
 The gold plays no part in choosing the answer. Every pattern has bounded repeats, so time is linear in length.
 """
 
+import functools
 import re
 from collections.abc import Iterator
 from fractions import Fraction
@@ -14,7 +15,9 @@ _NEW_TURN = re.compile(
     r"|\n[ \t*#]{0,8}(?:(?:question|problem|q|user|human)[ \d]{0,4}\*{0,2}:|(?:user|human|system)[ \t\r]{0,4}\n)",
     re.IGNORECASE,
 )
-_MARKER = re.compile(r"(?P<hashes>####)(?!#)|(?P<box>\\(?:boxed|fbox) ?\{)|answer(?: is\b|\*{0,2}:)", re.IGNORECASE)
+_NSWER = r"(?i:nswer(?: is\b|\*{0,2}:))"
+# Each branch begins with a plain character, which lets `re` skip ahead: that is several times as fast.
+_MARKER = re.compile(rf"#(?P<hashes>###)(?!#)|\\(?P<box>(?i:boxed|fbox) ?\{{)|a{_NSWER}|A{_NSWER}")
 _NUMBERED_HEADING = re.compile(r"[ *]{0,4}(?:\d{1,2}[.):][ *]{1,4}[^\W\d]|(?:step|part|case|method) \d)", re.IGNORECASE)
 _LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?[\d.]{1,30})\}\{([\d.]{1,30})\}")
 _LATEX_THOUSANDS = re.compile(r"(?<=\d)(?:\{,\}|,\\!|\\,)(?=\d{3})")
@@ -34,12 +37,20 @@ def lenient_answer(output: str) -> Fraction | None:
         answer = _marked_answer(marker, text[marker.end() : marker.end() + _LOOKAHEAD])
         if answer is not None:
             return answer
-    return _last(_numbers(text))
+    for line in reversed(text.split("\n")):
+        if numbers := list(_numbers(line)):
+            return numbers[-1]
+    return None
 
 
 def lenient_score(output: str, gold: str) -> bool:
     answer = lenient_answer(output)
-    return answer is not None and answer == next(_numbers(gold), None)
+    return answer is not None and answer == _gold_value(gold)
+
+
+@functools.lru_cache(maxsize=4096)
+def _gold_value(gold: str) -> Fraction | None:
+    return next(_numbers(gold), None)
 
 
 def _first_turn(output: str) -> str:
@@ -51,8 +62,10 @@ def _first_turn(output: str) -> str:
 
 
 def _plain_numbers(text: str) -> str:
-    text = _LATEX_THOUSANDS.sub(",", text.replace("\N{MINUS SIGN}", "-"))
-    return _LATEX_FRACTION.sub(r"\1/\2", text)
+    text = text.replace("\N{MINUS SIGN}", "-")
+    if "\\" not in text and "{" not in text:
+        return text
+    return _LATEX_FRACTION.sub(r"\1/\2", _LATEX_THOUSANDS.sub(",", text))
 
 
 def _marked_answer(marker: re.Match[str], following: str) -> Fraction | None:
@@ -88,11 +101,7 @@ def _stated_value(statement: str) -> Fraction | None:
 
 def _numbers(text: str) -> Iterator[Fraction]:
     for match in _NUMBER.finditer(text):
-        divisor = Fraction(match["divisor"] or 1)
-        if divisor:
+        if match[0].isdecimal():  # most are, and Fraction is slow to read text
+            yield Fraction(int(match[0]))
+        elif divisor := Fraction(match["divisor"] or 1):
             yield Fraction(match["value"].replace(",", "")) / divisor * (-1 if match["minus"] else 1)
-
-
-def _last(numbers: Iterator[Fraction]) -> Fraction | None:
-    found = list(numbers)
-    return found[-1] if found else None
