@@ -2,20 +2,22 @@
 # snakemake --cores all verify | publish [--config study=NAME]
 from snakemake.utils import min_version
 
+from klrepro.admission import open_workflow
+from klrepro.allocation import SLOTS
 from klrepro.review import open_review
-from klrepro.scheduling import only_reviews, requested_targets
-from klrepro.workflow import open_workflow
+from klrepro.scheduling import read_invocation
 
 min_version("9.27")
 
-targets = requested_targets()
-if only_reviews(targets):
+invocation = read_invocation()
+if invocation.only_reviews:
     study = None
-    jobs = open_review(config, targets)
+    jobs = open_review(config, invocation.targets)
 else:
-    # Chooses the study, refuses what cannot run, and says what will.
-    study = open_workflow(config)
+    study, allocation = open_workflow(config, invocation)
     jobs = study.jobs
+    if allocation.at_once:
+        workflow.register_resource(SLOTS, allocation.at_once)
 
     rule reproduce:
         input:

@@ -3,6 +3,7 @@ rule problems:
         study.problem_files,
     log:
         jobs.logs / "problems.log",
+    localrule: True
     conda:
         "../environment.yml"
     params:
@@ -19,6 +20,7 @@ rule model:
         touch(study.model_marker),
     log:
         jobs.logs / "model.log",
+    localrule: True
     conda:
         "../environment.yml"
     threads: workflow.cores

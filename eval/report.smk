@@ -9,7 +9,9 @@ rule evaluate:
         jobs.logs / "evaluate.log",
     conda:
         "../environment.yml"
-    threads: workflow.cores
+    threads: allocation.threads(workflow.cores)
+    resources:
+        **allocation.for_evaluation.resources,
     params:
         job=jobs.command,
     shell:
@@ -25,6 +27,7 @@ rule report:
         study.reports,
     log:
         jobs.logs / "report.log",
+    localrule: True
     conda:
         "../environment.yml"
     params:

@@ -3,6 +3,7 @@ rule verify:
         study.products if study else [],
     log:
         jobs.logs / "verify.log",
+    localrule: True
     conda:
         "../environment.yml"
     params:
@@ -16,6 +17,7 @@ rule publish:
         study.products if study else [],
     log:
         jobs.logs / "publish.log",
+    localrule: True
     conda:
         "../environment.yml"
     params:

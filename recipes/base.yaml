@@ -70,6 +70,7 @@ running:
 hardware:
   device: cuda
   ranks: 8
+  nodes: 1
   gpu_memory_gb: 80
   host_memory_gb: 170 # both optimizers are offloaded
 

@@ -1,6 +1,7 @@
 import os
 from pathlib import Path
 
+import psutil
 import pytest
 from hypothesis import settings
 
@@ -15,6 +16,13 @@ def gsm8k_folder():
     if not os.environ.get("KLREPRO_TEST_GSM8K"):
         pytest.skip("set KLREPRO_TEST_GSM8K to the data folder of github.com/openai/grade-school-math")
     return Path(os.environ["KLREPRO_TEST_GSM8K"]).resolve()
+
+
+@pytest.fixture
+def only_loopback():
+    """srun listens on every interface, and a Ray that takes more nodes looks for an outside address."""
+    if [name for name, interface in psutil.net_if_stats().items() if interface.isup] != ["lo"]:
+        pytest.fail("run this through tests/on-loopback")
 
 
 @pytest.fixture

@@ -48,6 +48,8 @@ def test_bad_input_is_a_message_and_exit_2(workspace):
         (["set=epochs=2 actor.rl=1"], "Did you mean 'actor.lr'?"),
         (["study=pilot", "gsm8k=nowhere"], "gsm8k=nowhere is not a folder"),
         (["model=./nowhere"], "does not exist"),
+        (["set=hardware.nodes=2 hardware.ranks=2 micro_batch=8"], "takes a Ray cluster"),
+        (["ray=http://127.0.0.1:1"], "should be the HOST:PORT"),
         (["results=a{b}"], "braces"),
         (["scratch=terminal.txt/x"], "is not a folder"),
     ],

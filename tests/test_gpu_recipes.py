@@ -2,6 +2,9 @@
 
 import asyncio
 import os
+import re
+import subprocess
+import sys
 from types import SimpleNamespace
 from unittest import mock
 
@@ -13,11 +16,13 @@ from verl.trainer.ppo.utils import need_critic, need_reference_policy
 from verl.utils.config import omega_conf_to_dataclass, validate_config
 
 from klrepro.hardware import Gpu, Machine
+from klrepro.recipe.load import load_study, parse_settings
+from klrepro.recipe.model_shape import KNOWN_SHAPES, Shape
 from klrepro.recipe.plan import make_plan
 from klrepro.recipe.translate import grpo_fallback
 from klrepro.train.agent_loop import StoppingAgentLoop
 from klrepro.train.ladder import LADDERS
-from klrepro.train.launch import driver_environment, launch_config
+from klrepro.train.launch import driver_environment, launch_config, launch_folder
 from klrepro.train.recovery import Attempt
 from test_ladder import walk
 
@@ -99,10 +104,22 @@ def server(config, monkeypatch):
 def test_the_shapes_give_the_published_sizes(name, billions):
     import torch
 
+    config = Qwen2Config(**PUBLISHED[name])
     with torch.device("meta"):
-        assert Qwen2ForCausalLM(Qwen2Config(**PUBLISHED[name])).num_parameters() / 1e9 == pytest.approx(
-            billions, abs=0.01
-        )
+        parameters = Qwen2ForCausalLM(config).num_parameters()
+    assert parameters / 1e9 == pytest.approx(billions, abs=0.01)
+    heads = (config.num_attention_heads, config.num_key_value_heads)
+    assert KNOWN_SHAPES[name] == Shape(
+        parameters, config.num_hidden_layers, config.hidden_size, *heads, config.vocab_size
+    )
+
+
+@pytest.mark.parametrize("settings", [*load_study("paper", {}).smaller_machines.values(), "hardware.nodes=2"])
+def test_verl_accepts_paper_on_other_machines(tmp_path, tokenizer, settings):
+    for run in make_plan("paper", parse_settings(["seeds=1", *settings.split()])).runs:
+        config = config_for(run, tmp_path / run.arm, tokenizer)
+        validate_config(config, use_reference_policy=True, use_critic=need_critic(config))
+        assert config.trainer.nnodes * config.trainer.n_gpus_per_node == run.recipe.hardware.ranks
 
 
 def test_verl_accepts_the_config(run, config):
@@ -207,6 +224,38 @@ def test_vllm_accepts_the_sampling_settings(run, config, server, tokenizer, temp
     (sampling,) = asked
     assert isinstance(sampling, SamplingParams)
     assert (sampling.stop_token_ids, sampling.max_tokens, sampling.temperature) == (STOP_IDS, limit, temperature)
+
+
+@pytest.mark.parametrize("run", ["origin-kl_ppo"], indirect=True)
+def test_two_private_rays_give_each_run_its_own_weight_sync_socket_at_both_ends(run, config, server, monkeypatch):
+    from verl.workers.rollout.vllm_rollout.utils import vLLMColocateWorkerExtension
+    from verl.workers.rollout.vllm_rollout.vllm_rollout import ServerAdapter
+
+    section, sockets = config.actor_rollout_ref, set()
+    os.environ.update(RANK="0", RAY_LOCAL_WORLD_SIZE="1")  # the server's fixture restores it
+    monkeypatch.setattr("verl.workers.rollout.vllm_rollout.vllm_rollout.is_support_ipc", lambda: True)
+    for job_id in (job_id_in_a_worker(run), job_id_in_a_worker(run)):
+        monkeypatch.setattr("ray.get_runtime_context", lambda id=job_id: SimpleNamespace(get_job_id=lambda: id))
+        sender = ServerAdapter(section.rollout, section.model, None)
+        type(server)(section.rollout, section.model, server.rollout_mode, [None], 0, 0, 1, 1, "")
+        receiver = SimpleNamespace(local_rank=0, model_runner=None)
+        assert vLLMColocateWorkerExtension._get_zmq_handle(receiver) == sender.zmq_handle
+        sockets.add(sender.zmq_handle)
+    assert len(sockets) == 2
+
+
+def job_id_in_a_worker(run):
+    script = """
+import pathlib, sys, ray
+from klrepro.train.local_ray import start_local_ray
+start_local_ray(pathlib.Path(sys.argv[1]), 0, {"env_vars": {}}, [sys.executable])
+print(ray.get(ray.remote(lambda: ray.get_runtime_context().get_job_id()).remote()))
+"""
+    with launch_folder({}) as folder:
+        environment = driver_environment(run, Machine((), 2, 1000), folder)
+        done = subprocess.run([sys.executable, "-c", script, folder], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return re.search(r"^[0-9a-f]{8}$", done.stdout, re.MULTILINE)[0]
 
 
 def test_a_gpu_run_takes_only_cards_that_fit_and_loads_no_cpu_plug_in(tmp_path, monkeypatch):

@@ -1,11 +1,14 @@
 import os
+import re
 
 import pytest
 
 from klrepro.errors import InputError
 from klrepro.hardware import Gpu, Machine, detect_machine
 from klrepro.recipe.choice import choose_study
-from workspace import write_program
+from klrepro.recipe.load import parse_settings
+from records import planned
+from workspace import ROOT, write_program
 
 
 def machine(count, gibibytes=79.2, capability=9.0, memory_gb=1000):
@@ -38,6 +41,32 @@ def test_a_study_that_does_not_fit_is_refused_with_what_would():
         InputError, match=r"(?s)needs 8 GPUs of 80 GB.* 2 x a card.*study=origin, study=pilot, study=mini"
     ):
         choose_study("paper", {}, machine(2))
+
+
+@pytest.mark.parametrize(
+    ("has", "setting"), [(machine(4), "hardware.ranks=4"), (machine(8, gibibytes=40), "hardware.gpu_memory_gb=40")]
+)
+def test_a_smaller_machine_is_told_the_settings_that_fit_it(has, setting):
+    with pytest.raises(InputError) as refusal:
+        choose_study("paper", {}, has)
+    (advice,) = re.findall("set='(.*)'", str(refusal.value))
+    assert setting in advice
+    assert advice in (ROOT / "docs/planning.md").read_text()
+    assert choose_study("paper", parse_settings(advice.split()), has)[0] == "paper"
+
+
+@pytest.mark.parametrize(
+    ("study", "has", "at_once"),
+    [
+        ("origin", machine(8), 8),
+        ("origin", machine(8, memory_gb=100), 3),
+        ("paper", machine(8), 1),
+        ("paper", machine(16), 2),
+        ("mini", machine(8), 1),
+    ],
+)
+def test_runs_go_side_by_side_as_far_as_cards_and_memory_allow(study, has, at_once):
+    assert has.runs_at_once(planned(study, "kl_ppo", "").recipe.hardware) == at_once
 
 
 @pytest.mark.parametrize(

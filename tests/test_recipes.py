@@ -87,11 +87,11 @@ def test_papers_phases_are_2_and_16_and_2_epochs():
 
 
 def test_verl_settings_reach_the_config_and_what_follows_from_it():
-    settings = ["verl.data.train_batch_size=512", "verl.data.max_response_length=100", "+verl.trainer.extra=1e-3"]
+    settings = ["verl.data.train_batch_size=512", "verl.data.max_response_length=100", "+verl.data.cache_dir=here"]
     run = arms_of("paper", *settings)["kl_ppo"]
-    assert (run.steps, run.verl["trainer"]["test_freq"], run.verl["trainer"]["extra"]) == (280, 14, 0.001)
+    assert (run.steps, run.verl["trainer"]["test_freq"], run.verl["data"]["cache_dir"]) == (280, 14, "here")
     assert run.verl["actor_rollout_ref"]["rollout"]["max_model_len"] == 612
-    assert run.changes == ["verl.+trainer.extra", "verl.data.max_response_length", "verl.data.train_batch_size"]
+    assert run.changes == ["verl.+data.cache_dir", "verl.data.max_response_length", "verl.data.train_batch_size"]
 
 
 def test_another_model_does_not_inherit_a_pinned_commit():

@@ -46,7 +46,7 @@ def results(space):
 
 
 def finished_run(results):
-    return write_record(results, settings=f"{SMALL} +verl.trainer.notes=/somewhere/private")
+    return write_record(results, settings=f"{SMALL} +verl.data.cache_dir=/somewhere/private")
 
 
 def everything_written(folder):

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -55,7 +56,7 @@ class Workspace:
         command = [self.python, "-m", "klrepro", *map(str, arguments)]
         return subprocess.run(command, cwd=self.folder, env=self.environment, capture_output=True, text=True)
 
-    def reproduce(self, *config, flags=(), target="reproduce"):
+    def reproduce(self, *config, flags=(), target="reproduce", on_signal_request=None):
         command = [self.python, *SNAKEMAKE, *flags, target, *(["--config", *config] if config else [])]
         terminal, outcome, deadline = self.folder / "terminal.txt", Outcome(), time.monotonic() + HANG_SECONDS
         with terminal.open("w") as output:
@@ -76,7 +77,7 @@ class Workspace:
                     _observe(process, outcome)
                 for request in self.folder.glob("SIG*"):  # from the probe
                     request.unlink()
-                    os.killpg(process.pid, signal.Signals[request.name])
+                    (on_signal_request or partial(os.killpg, process.pid))(signal.Signals[request.name])
                 time.sleep(0.5)
         finally:
             if process.poll() is None:

@@ -34,22 +34,30 @@ class Machine:
         gpus = " and ".join(f"{kinds.count(kind)} x {kind}" for kind in dict.fromkeys(kinds)) or "no GPU"
         return f"{gpus}, {self.cores} cores and {self.memory_gb:.0f} GB of memory"
 
+    def able_gpus(self, needs: Hardware) -> list[Gpu]:
+        recent = [gpu for gpu in self.gpus if gpu.compute_capability >= _MIN_COMPUTE_CAPABILITY]
+        return [gpu for gpu in recent if needs.device == "cuda" and gpu.memory_gb >= needs.gpu_memory_gb]
+
     def gpus_for(self, needs: Hardware) -> list[Gpu]:
-        """The cards that a run would take; too few if it does not fit."""
-        able = [gpu for gpu in self.gpus if gpu.compute_capability >= _MIN_COMPUTE_CAPABILITY]
-        large_enough = [gpu for gpu in able if gpu.memory_gb >= needs.gpu_memory_gb]
-        return large_enough[: needs.ranks] if needs.device == "cuda" else []
+        """The cards that a run would take on an idle machine; too few if it does not fit."""
+        return self.able_gpus(needs)[: needs.ranks_per_node]
 
     def fits(self, needs: Hardware) -> bool:
-        has_devices = needs.device == "cpu" or len(self.gpus_for(needs)) == needs.ranks
+        has_devices = needs.device == "cpu" or len(self.gpus_for(needs)) == needs.ranks_per_node
         return has_devices and self.memory_gb >= needs.host_memory_gb
+
+    def runs_at_once(self, needs: Hardware) -> int:
+        """A run on the CPU takes every core, and one on a cluster the whole cluster."""
+        if needs.device == "cpu" or needs.nodes > 1:
+            return 1
+        by_memory = int(self.memory_gb // max(needs.host_memory_gb, 1))
+        return max(1, min(len(self.able_gpus(needs)) // needs.ranks, by_memory))
 
 
 def describe_needs(needs: Hardware) -> str:
-    memory = f"{needs.host_memory_gb:g} GB of memory"
-    if needs.device == "cpu":
-        return f"a CPU and {memory}"
-    return f"{needs.ranks} GPU{'s' * (needs.ranks > 1)} of {needs.gpu_memory_gb:g} GB (Ampere or newer) and {memory}"
+    count, where = needs.ranks_per_node, f" on each of {needs.nodes} nodes" * (needs.nodes > 1)
+    gpus = f"{count} GPU{'s' * (count > 1)} of {needs.gpu_memory_gb:g} GB (Ampere or newer)"
+    return f"{'a CPU' if needs.device == 'cpu' else gpus} and {needs.host_memory_gb:g} GB of memory{where}"
 
 
 def detect_machine() -> Machine:

@@ -15,6 +15,7 @@ from klrepro.data.prepare import prepare_data
 from klrepro.data.problems import read_splits, split_file
 from klrepro.errors import KlreproError, brief
 from klrepro.files import write_atomically
+from klrepro.hardware import detect_machine
 from klrepro.recipe.plan import data_folder
 from klrepro.record.store import RunRecord
 from klrepro.request import read_request
@@ -22,6 +23,7 @@ from klrepro.review import published_folder, reviewed_folder
 from klrepro.scheduling import SCHEDULER_PID, failure_note
 from klrepro.terminal import INTERRUPTED, errors_as_messages, printable, say
 from klrepro.train.processes import stop_with
+from klrepro.train.rehearsal import Rehearsal
 from klrepro.train.supervisor import train_run
 from klrepro.workflow import Workflow, plan_workflow
 
@@ -41,13 +43,21 @@ def model(config: Config) -> None:
     prepare_model(wanted, say)
 
 
+def rehearse(config: Config, arm: str) -> None:
+    workflow = plan_workflow(config)
+    model = prepare_model(workflow.plan.recipe.model, say)
+    Rehearsal(workflow.plan, arm, workflow.folders).perform(model, read_request(config).cluster)
+    say(workflow.cost_of_the_rest(detect_machine()))
+
+
 def train(config: Config, arm: str, seed: str) -> None:
     workflow = plan_workflow(config)
     run = next(run for run in workflow.plan.runs if (run.arm, run.seed) == (arm, int(seed)))
     if RunRecord(workflow.results / run.folder).is_finished():
         return
     with _reporting_what_there_is_on_failure(workflow):
-        train_run(workflow.plan, run, prepare_model(run.recipe.model, say), workflow.folders, workflow.live_target())
+        model, cluster = prepare_model(run.recipe.model, say), read_request(config).cluster
+        train_run(workflow.plan, run, model, workflow.folders, workflow.live_target(), cluster=cluster)
 
 
 def evaluate(config: Config) -> None:
@@ -100,7 +110,7 @@ def _write_reports(workflow: Workflow) -> str:
 
 
 _JOBS: dict[str, Callable[..., None]] = {
-    job.__name__: job for job in (problems, model, train, evaluate, report, verify, publish)
+    job.__name__: job for job in (problems, model, rehearse, train, evaluate, report, verify, publish)
 }
 
 

@@ -21,6 +21,9 @@ class Folders:
     scratch: Path = Path("scratch")
     gsm8k: Path | None = None
 
+    def rehearsals(self, study: Path) -> Path:
+        return self.scratch / study / "rehearsals"
+
 
 def user_path(text: str) -> Path:
     """The shell does not expand the ~ in KEY=~/path. An unknown user's name is left as it is."""

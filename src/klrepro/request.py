@@ -1,5 +1,6 @@
 """What the user asked of the workflow, as given to `snakemake --config`."""
 
+import re
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,7 +13,9 @@ from klrepro.recipe.load import flatten, parse_settings
 from klrepro.share.client import Target
 
 _FOLDER_KEYS = ("gsm8k", "scratch", "results")
-_KEYS = ("study", "base", "seeds", "arms", "model", "set", *_FOLDER_KEYS, "wandb", "entity", "project", "share")
+_SHARING_KEYS = ("wandb", "entity", "project", "share")
+_KEYS = ("study", "base", "seeds", "arms", "model", "set", *_FOLDER_KEYS, "rehearse", "ray", *_SHARING_KEYS)
+_RAY_ADDRESS = re.compile(r"auto|[\w.-]+:\d{1,5}|\[[\da-f:]+\]:\d{1,5}")
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,10 @@ class Request:
     target: Target
     logs_live: bool
     share: bool
+    rehearse: bool | None
+    """None leaves it to the study's device."""
+    cluster: str | None
+    """The address of a Ray cluster."""
 
 
 def read_request(config: Mapping[str, Any]) -> Request:
@@ -39,13 +46,25 @@ def read_request(config: Mapping[str, Any]) -> Request:
     folders = {key: _folder(key, config[key]) for key in _FOLDER_KEYS if key in config}
     target = Target(**{key: str(config[key]) for key in ("entity", "project") if key in config})
     study = str(config["study"]) if "study" in config else None
-    return Request(study, settings, Folders(**folders), target, _switch("wandb", config), _switch("share", config))
+    if "ray" in config and not _RAY_ADDRESS.fullmatch(str(config["ray"])):
+        raise InputError(f"ray={config['ray']} should be the HOST:PORT that `ray start --head` printed, or auto.")
+    return Request(
+        study=study,
+        settings=settings,
+        folders=Folders(**folders),
+        target=target,
+        logs_live=_switch("wandb", config),
+        share=_switch("share", config),
+        rehearse=_switch("rehearse", config) if "rehearse" in config else None,
+        cluster=config.get("ray"),
+    )
 
 
 def _switch(key: str, config: Mapping[str, Any]) -> bool:
     text = str(config.get(key, False)).lower()
     if text not in ("true", "false"):
-        raise InputError(f"{key}={config[key]} should be true or false. Name a W&B project with project=NAME.")
+        hint = " Name a W&B project with project=NAME." * (key in _SHARING_KEYS)
+        raise InputError(f"{key}={config[key]} should be true or false.{hint}")
     return text == "true"
 
 

@@ -1,5 +1,7 @@
 """How rules run their jobs, and how a job's failure reaches the user."""
 
+import contextlib
+import io
 import json
 import logging
 import os
@@ -48,15 +50,26 @@ def failure_note(logs: Path, scheduler_pid: int | str) -> Path:
     return logs / f"exit-code-{scheduler_pid}"
 
 
-def requested_targets() -> Collection[str]:
-    """Snakemake reads the Snakefile before it lets it know them, so they are taken from its command line."""
-    if not set(REVIEWS) & set(sys.argv):
-        return ()
-    from snakemake.cli import get_argument_parser
+@dataclass(frozen=True)
+class Invocation:
+    targets: Collection[str]
+    submits_jobs: bool
+    is_inside_a_job: bool
 
-    return get_argument_parser().parse_known_args()[0].targets
+    @property
+    def only_reviews(self) -> bool:
+        """Then no study is chosen or planned, so a laptop can check and share what 8 GPUs made."""
+        return bool(self.targets) and set(self.targets) <= set(REVIEWS)
 
 
-def only_reviews(targets: Collection[str]) -> bool:
-    """Then no study is chosen or planned, so a laptop can check and share what 8 GPUs made."""
-    return bool(targets) and set(targets) <= set(REVIEWS)
+def read_invocation() -> Invocation:
+    """Snakemake reads the Snakefile before it lets it know its targets and executor, so its arguments are parsed."""
+    from snakemake.cli import parse_args
+
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):  # it names the profiles
+        _, arguments = parse_args(sys.argv[1:])
+    return Invocation(
+        targets=arguments.targets,
+        submits_jobs=arguments.executor not in (None, "local", "dryrun", "touch"),
+        is_inside_a_job=arguments.mode.name != "DEFAULT",
+    )

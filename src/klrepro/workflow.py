@@ -2,25 +2,25 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from klrepro.data.gsm8k import find_file
-from klrepro.data.models import check_folder
 from klrepro.data.problems import SPLITS, split_file
 from klrepro.files import digest_of_value
-from klrepro.hardware import detect_machine
+from klrepro.hardware import Machine
 from klrepro.paths import PACKAGE, PREPARED, WORKFLOW_ROOT, Folders, run_folder
-from klrepro.prerequisites import require_software, without_missing_engines
-from klrepro.recipe.choice import choose_study
-from klrepro.recipe.plan import Plan, data_folder, make_plan
+from klrepro.prerequisites import without_missing_engines
+from klrepro.recipe.describe import cost_as_text
+from klrepro.recipe.estimate import estimate_cost
+from klrepro.recipe.plan import Plan, Run, data_folder, make_plan
 from klrepro.record.roster import Roster, read_roster, write_roster
 from klrepro.record.store import RunRecord, find_records
-from klrepro.request import Request, read_request
+from klrepro.request import read_request
 from klrepro.scheduling import Jobs
-from klrepro.share.client import HOW_TO_LOG_IN, Target, has_login, mode
-from klrepro.terminal import errors_as_messages, say
-from klrepro.train.opening import check_same_recipe
+from klrepro.share.client import Target, has_login, mode
+from klrepro.terminal import errors_as_messages
+from klrepro.train.rehearsal import Rehearsal
 
 REPORT_FILES = ("summary.json", "report.html", "report.md")
 
@@ -46,9 +46,7 @@ class Workflow:
 
     @property
     def model_marker(self) -> Path:
-        """One for each set of inputs. When a job runs only for changed inputs, Snakemake skips what is below it."""
-        inputs = [self.plan.recipe.model.model_dump(), *map(str, self.problem_files)]
-        return PREPARED / f".model-{digest_of_value(inputs)[:12]}"
+        return PREPARED / f".model-{digest_of_value(self.plan.recipe.model.model_dump())[:12]}"
 
     def run_marker(self, arm: str, seed: int | str) -> Path:
         return self.results / run_folder(arm, seed) / ".done"
@@ -74,6 +72,24 @@ class Workflow:
     def products(self) -> list[Path]:
         """A failed run leaves reports too, and Snakemake makes no missing input of a file that is there."""
         return [*self.run_markers, self.evaluation_marker, *self.reports]
+
+    @property
+    def unfinished_runs(self) -> list[Run]:
+        return [run for run in self.plan.runs if not RunRecord(self.results / run.folder).is_finished()]
+
+    @cached_property
+    def pending_rehearsals(self) -> list[Path]:
+        """The markers that all runs wait for. An arm that has made a step here has shown that it can."""
+        wanted = read_request(self.config).rehearse
+        if not (self.plan.recipe.hardware.device == "cuda" if wanted is None else wanted):
+            return []
+        begun = {run.arm for run in self.plan.runs if RunRecord(self.results / run.folder).has_progress()}
+        arms = dict.fromkeys(run.arm for run in self.plan.runs if run.arm not in begun)
+        markers = [Rehearsal(self.plan, arm, self.folders).marker for arm in arms]
+        return [marker for marker in markers if not marker.exists()]
+
+    def cost_of_the_rest(self, machine: Machine) -> str:
+        return cost_as_text(estimate_cost(self.plan, machine, self.folders, self.unfinished_runs))
 
     def priority(self, arm: str, seed: int) -> int:
         """Earlier in the plan is higher."""
@@ -104,51 +120,5 @@ def plan_workflow(config: Mapping[str, Any]) -> Workflow:
     return Workflow(plan, request.folders, dict(config))
 
 
-def open_workflow(config: Mapping[str, Any]) -> Workflow:
-    with errors_as_messages():
-        request = read_request(config)
-        study, reason = choose_study(request.study, request.settings, detect_machine())
-        workflow = plan_workflow({**config, "study": study})
-        _check_inputs(workflow)
-        _check_earlier_runs(workflow, request)
-        for marker in workflow.run_markers:
-            if not RunRecord(marker.parent).is_finished():
-                marker.unlink(missing_ok=True)
-        _announce(workflow, reason)
-        return workflow
-
-
 def _can_log() -> bool:
     return mode() == "offline" or (mode() == "online" and has_login())
-
-
-def _check_inputs(workflow: Workflow) -> None:
-    recipe = workflow.plan.recipe
-    if recipe.data.name == "gsm8k" and workflow.folders.gsm8k:
-        for split in ("train", "test"):
-            find_file(workflow.folders.gsm8k, split)
-    if folder := recipe.model.local_folder():
-        check_folder(folder)
-    require_software(recipe)
-
-
-def _check_earlier_runs(workflow: Workflow, request: Request) -> None:
-    """The report takes in every run in the folder, so each must have the recipe that is asked for now."""
-    planned = {(run.arm, run.seed): run for run in workflow.plan.runs}
-    for record in filter(RunRecord.has_progress, find_records(workflow.results)):
-        old = record.read_manifest()
-        same_run = request.settings | {"arms": [old.arm], "first_seed": old.seed, "seeds": 1}
-        check_same_recipe(record, planned.get((old.arm, old.seed)) or make_plan(workflow.plan.study, same_run).runs[0])
-
-
-def _announce(workflow: Workflow, reason: str) -> None:
-    plan = workflow.plan
-    finished = sum(RunRecord(marker.parent).is_finished() for marker in workflow.run_markers)
-    say(f"{plan.title}.\n{reason}")
-    if workflow.folders.gsm8k and plan.recipe.data.name != "gsm8k":
-        say("This study does not read gsm8k=. The smallest that does is study=pilot.")
-    for arm, obstacle in plan.not_run.items():
-        say(f"Not run: {arm}. {obstacle}")
-    if read_request(workflow.config).logs_live and not workflow.live_target():
-        say(f"Nothing is sent to W&B, since there is no login. {HOW_TO_LOG_IN}")
-    say(f"{finished} of {len(plan.runs)} runs are finished. Results go to {workflow.results}.")

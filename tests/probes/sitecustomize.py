@@ -13,10 +13,13 @@ def _watch(event, arguments):
         host = arguments[0]
     else:
         return
-    if host not in _LOCAL and host != os.uname().nodename:
+    if host not in _LOCAL and not str(host).startswith("127.") and host != os.uname().nodename:
         with open(os.environ["KLREPRO_TEST_CONTACTS"], "a") as contacts:  # noqa: PTH123
             contacts.write(f"{host}\n")
         raise OSError(f"the tests allow no contact with {host}")
 
 
 sys.addaudithook(_watch)
+
+if "KLREPRO_TEST_STAND_IN" in os.environ:
+    import gpu_stand_in  # noqa: F401

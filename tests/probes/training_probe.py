@@ -121,6 +121,7 @@ def watch_engines():
         grad_norm = proceed()
         update = {"role": role, "step": current_step(), "pid": os.getpid(), "ranks": torch.distributed.get_world_size()}
         update |= {"weights": before.double().square().sum().item(), "size": (weights(engine) - before).norm().item()}
+        update["node"] = os.environ.get("KLREPRO_TEST_NODE")
         note(update=update | {"adam_steps": int(engine.optimizer.state[first].get("step", 0))})
         return grad_norm
 

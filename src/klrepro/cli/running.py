@@ -22,15 +22,21 @@ Assignments = Annotated[
 def plan(
     study: Annotated[str, typer.Argument(help="paper, origin, pilot, mini or a sweep.")],
     assignments: Assignments = None,
+    results: Annotated[Path, typer.Option(help="Where to look for finished runs to estimate from.")] = Path("results"),
+    scratch: Annotated[Path, typer.Option(help="Where to look for rehearsals.")] = Path("scratch"),
     as_json: Annotated[bool, typer.Option("--json", help="Print one object, with verl's whole config.")] = False,
 ) -> None:
-    """Show what a study would run and roughly what it would cost. Works offline, on any machine."""
+    """Check a study's recipe, and show what it would run and cost. Works offline, on any machine."""
+    from klrepro.hardware import detect_machine
+    from klrepro.paths import Folders
     from klrepro.recipe.describe import plan_as_object, plan_as_text
+    from klrepro.recipe.estimate import estimate_cost
     from klrepro.recipe.load import parse_settings
     from klrepro.recipe.plan import make_plan
 
     planned = make_plan(study, parse_settings(assignments or []))
-    print(json.dumps(plan_as_object(planned)) if as_json else plan_as_text(planned))
+    estimate = estimate_cost(planned, detect_machine(), Folders(results, scratch))
+    print(json.dumps(plan_as_object(planned, estimate)) if as_json else plan_as_text(planned, estimate))
 
 
 @app.command()
@@ -43,6 +49,11 @@ def reproduce(
     model: Annotated[str | None, typer.Option(help="Another model: a hub name or a folder.")] = None,
     scratch: Annotated[Path | None, typer.Option(help="Where checkpoints and logs go, in place of ./scratch.")] = None,
     results: Annotated[Path | None, typer.Option(help="Where results go, in place of ./results.")] = None,
+    rehearse: Annotated[
+        bool | None, typer.Option(help="Try each arm for two steps first; the default on GPUs.")
+    ] = None,
+    ray: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Train on a Ray cluster that is up.")] = None,
+    slurm: Annotated[bool, typer.Option("--slurm", help="Submit each run as a Slurm job.")] = False,
     wandb: Annotated[bool, typer.Option("--wandb", help="Log to W&B while training.")] = False,
     entity: Entity = None,
     project: Project = "klrepro",
@@ -55,13 +66,16 @@ def reproduce(
 
     require_training()
     texts = {"study": study, "base": base, "arms": arms, "model": model, "entity": entity, "project": project}
+    texts |= {"ray": ray}
     folders = {"gsm8k": gsm8k, "scratch": scratch, "results": results}
     config: dict[str, Any] = {key: str(value) for key, value in (texts | folders).items() if value is not None}
-    config |= {"set": assignments or [], "wandb": wandb} | ({} if seeds is None else {"seeds": seeds})
+    config |= {"set": assignments or [], "wandb": wandb}
+    config |= {key: value for key, value in {"seeds": seeds, "rehearse": rehearse}.items() if value is not None}
     # In a file, because --config would guess at types, and read a folder named 1.10 as 1.1.
     config_file = Path(f".snakemake/klrepro-config-{digest_of_value(config)[:12]}.json")
     write_json(config_file, config)
-    workflow = ["reproduce", "--cores=all", f"--snakefile={WORKFLOW_ROOT / 'Snakefile'}", f"--configfile={config_file}"]
+    where = f"--profile={WORKFLOW_ROOT / 'profiles/slurm'}" if slurm else "--cores=all"
+    workflow = ["reproduce", where, f"--snakefile={WORKFLOW_ROOT / 'Snakefile'}", f"--configfile={config_file}"]
     os.execv(sys.executable, [sys.executable, "-m", "snakemake", *workflow])
 
 

@@ -60,7 +60,10 @@ def load_tokenizer(folder: Path, needs_chat_template: bool = True) -> Any:
     except Exception as error:  # transformers raises whatever its parsers do
         raise InputError(f"Could not load the tokenizer in {folder} ({brief(error)})") from error
     if needs_chat_template and not tokenizer.chat_template:
-        raise InputError(f"The tokenizer in {folder} has no chat template, and verl builds its prompts with one.")
+        raise InputError(
+            f"The tokenizer in {folder} has no chat template, and verl builds its prompts with one. "
+            "Name another model, or pass model=DIR with a chat_template.jinja in DIR."
+        )
     return tokenizer
 
 

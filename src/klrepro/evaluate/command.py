@@ -1,6 +1,7 @@
 """`klrepro evaluate`."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +14,14 @@ from klrepro.errors import InputError
 from klrepro.evaluate.answering import Evaluation, answer_problems, context_length
 from klrepro.files import read_yaml
 from klrepro.hardware import detect_machine
+from klrepro.leases import lease_any
 from klrepro.prerequisites import require_training, require_vllm
 from klrepro.recipe.load import RECIPES
 from klrepro.recipe.schema import MINI_MODEL, Hardware, Model
 from klrepro.report.parts import percent
 from klrepro.terminal import say
 
-_ONE_GPU = Hardware(device="cuda", ranks=1, gpu_memory_gb=0, host_memory_gb=0)
+_ONE_GPU = Hardware(device="cuda", ranks=1, nodes=1, gpu_memory_gb=0, host_memory_gb=0)
 
 
 def evaluate_model(
@@ -40,10 +42,10 @@ def evaluate_model(
     base = read_yaml(RECIPES / "base.yaml")
     model = Model(name=name, revision=revision, stop_tokens=base["model"]["stop_tokens"])
     data = data or ("generated" if name == MINI_MODEL else "gsm8k")
-    splits, gpu = load_splits(data, gsm8k), next(iter(detect_machine().gpus_for(_ONE_GPU)), None)
+    splits, gpus = load_splits(data, gsm8k), detect_machine().able_gpus(_ONE_GPU)
     if shots > len(splits["train"]):
         raise InputError(f"--shots can be at most {len(splits['train']):,}, the size of the training split.")
-    if gpu:
+    if gpus:
         require_vllm()
     prepared = prepare_model(model, say)
     evaluation = Evaluation(
@@ -52,11 +54,13 @@ def evaluate_model(
         examples=splits["train"][:shots],
         max_tokens=max_tokens or min(base["rollout"]["max_response_tokens"], context_length(prepared) // 2),
         stop_tokens=model.stop_tokens,
-        gpu=gpu,
+        gpu=None,
     )
     label = re.sub(r"[^\w.-]", "-", model.public_name()) + "-" + evaluation.model.revision.removeprefix("sha256:")[:8]
     out = out or Path("results/evaluate", label, f"{data}-{split}-{shots}-shot-{evaluation.max_tokens}.jsonl")
-    scored, confidence = Scored.of(answer_problems(evaluation, out, say)), load_protocol().confidence
+    with lease_any(gpus, say) as gpu:
+        evaluation = replace(evaluation, gpu=gpu)
+        scored, confidence = Scored.of(answer_problems(evaluation, out, say)), load_protocol().confidence
     intervals = {
         f"{score}_interval": wilson_interval(getattr(scored, score).sum(), len(scored.strict), confidence)
         for score in SCORES

@@ -11,6 +11,7 @@ from klrepro.data.problems import read_splits
 from klrepro.evaluate.answering import Evaluation, TooLongError, answer_problems
 from klrepro.files import digest_of_value
 from klrepro.hardware import detect_machine
+from klrepro.leases import lease_any
 from klrepro.paths import Folders
 from klrepro.recipe.plan import Plan, Run, data_folder
 from klrepro.record.evaluations import BASELINE, Note, StoredEvaluation, export_name
@@ -25,7 +26,7 @@ def evaluate_study(plan: Plan, folders: Folders) -> None:
     """Does only what has not been done."""
     _evaluate_baseline(plan, folders)
     for run in plan.runs:
-        _reevaluate_export(plan, run, folders)
+        reevaluate_export(plan, run, folders)
 
 
 def _evaluate_baseline(plan: Plan, folders: Folders) -> None:
@@ -40,7 +41,7 @@ def _evaluate_baseline(plan: Plan, folders: Folders) -> None:
     _tell(label, "not evaluated: no example fits the model's context.")
 
 
-def _reevaluate_export(plan: Plan, run: Run, folders: Folders) -> None:
+def reevaluate_export(plan: Plan, run: Run, folders: Folders) -> None:
     results, label = folders.results / plan.folder, f"export of {run.arm} seed {run.seed}"
     record, stored = RunRecord(results / run.folder), StoredEvaluation(results, export_name(run.arm, run.seed))
     run_id, history = record.read_manifest().run_id, record.history()
@@ -60,20 +61,20 @@ def _tell(label: str, message: str) -> None:
 def _evaluate(
     label: str, run: Run, model: PreparedModel, shots: int, stored: StoredEvaluation, of: tuple[str, int], scratch: Path
 ) -> None:
-    splits, gpus = read_splits(data_folder(run.recipe.data)), detect_machine().gpus_for(run.recipe.hardware)
-    evaluation = Evaluation(
-        model=model,
-        problems=splits["test"],
-        examples=splits["train"][:shots],
-        max_tokens=run.verl["data"]["max_response_length"],
-        stop_tokens=run.recipe.model.stop_tokens,
-        gpu=next(iter(gpus), None),
-    )
-    progress = scratch / "evaluations" / f"{digest_of_value(evaluation.settings)[:12]}.jsonl"
-    arguments = (evaluation, progress, partial(_tell, label))
-    if evaluation.gpu:  # vLLM gives a card's memory back only when its process ends
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            answers = pool.submit(answer_problems, *arguments).result()
-    else:
-        answers = answer_problems(*arguments)
+    splits, tell = read_splits(data_folder(run.recipe.data)), partial(_tell, label)
+    with lease_any(detect_machine().able_gpus(run.recipe.hardware), tell) as gpu:
+        evaluation = Evaluation(
+            model=model,
+            problems=splits["test"],
+            examples=splits["train"][:shots],
+            max_tokens=run.verl["data"]["max_response_length"],
+            stop_tokens=run.recipe.model.stop_tokens,
+            gpu=gpu,
+        )
+        progress = scratch / "evaluations" / f"{digest_of_value(evaluation.settings)[:12]}.jsonl"
+        if gpu:  # vLLM gives a card's memory back only when its process ends
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                answers = pool.submit(answer_problems, evaluation, progress, tell).result()
+        else:
+            answers = answer_problems(evaluation, progress, tell)
     stored.write(Note(of=of[0], epoch=of[1], shots=len(evaluation.examples), engine=evaluation.engine), answers)

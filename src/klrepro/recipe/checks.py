@@ -8,8 +8,11 @@ import math
 from klrepro.data import generated, gsm8k
 from klrepro.errors import InputError
 from klrepro.recipe.compose import VerlConfig, run_length
+from klrepro.recipe.footprint import Footprint
 from klrepro.recipe.kl_schedule import MAX_KL_ERROR
+from klrepro.recipe.model_shape import Shape, shape_of
 from klrepro.recipe.schema import Recipe
+from klrepro.recipe.translate import REFERENCE, ROLLOUT
 
 _SPLIT_SIZES = {"gsm8k": gsm8k.SPLIT_SIZES, "generated": generated.SPLIT_SIZES}
 
@@ -18,13 +21,31 @@ def check_recipe(recipe: Recipe, verl: VerlConfig) -> None:
     for split, available in _SPLIT_SIZES[recipe.data.name].items():
         if getattr(recipe.data, split) > available:
             raise InputError(f"data.{split} can be at most {available}, the size of that split of {recipe.data.name}.")
+    if recipe.hardware.nodes > recipe.hardware.ranks:
+        raise InputError("hardware.nodes can be at most hardware.ranks, which counts the ranks of all nodes.")
     if verl["critic"]["enable"] is None:
         raise InputError("verl.critic.enable needs a value.")
     _check_sizes(recipe, verl)
+    _check_lengths(verl)
     _check_kl(recipe, verl)
+    if shape := shape_of(recipe.model):
+        check_against_model(recipe, verl, shape)
     steps = run_length(recipe, verl)[1]
     if max(recipe.running.profile_steps, default=0) > steps:
         raise InputError(f"running.profile_steps goes beyond the run's {steps} steps.")
+
+
+def check_against_model(recipe: Recipe, verl: VerlConfig, shape: Shape) -> None:
+    parallel = verl["actor_rollout_ref"]["rollout"]["tensor_model_parallel_size"]
+    # vLLM repeats key-value heads when there are fewer of them than GPUs.
+    sizes = [size for size in _divisors(shape.heads) if not (shape.kv_heads % size and size % shape.kv_heads)]
+    if parallel not in sizes:
+        raise InputError(
+            f"rollout.tensor_parallel ({parallel}) cannot share out the model's {shape.heads} attention heads and "
+            f"{shape.kv_heads} key-value heads. Use {_either([s for s in sizes if recipe.actor_ranks % s == 0])}."
+        )
+    if recipe.hardware.device == "cuda":
+        Footprint(recipe, verl, shape).check_gpu_memory()
 
 
 def hardware_obstacle(recipe: Recipe) -> str | None:
@@ -48,6 +69,12 @@ def _check_sizes(recipe: Recipe, verl: VerlConfig) -> None:
     if not recipe.data.skip_remainder or batch > recipe.data.train:
         _require_divides("batch_size", batch, "data.train", recipe.data.train, "every epoch would skip problems")
 
+    if verl["algorithm"]["adv_estimator"].startswith("grpo") and rollout["n"] < 2:
+        raise InputError(
+            "GRPO compares the samples of a prompt, so it needs two or more. "
+            f"Set algorithm=grpo and grpo.samples, and leave verl.{ROLLOUT}.n out."
+        )
+
     groups = {
         "actor": (actor, recipe.actor_ranks),
         "critic": (verl["critic"], recipe.critic_ranks or recipe.actor_ranks),
@@ -56,14 +83,32 @@ def _check_sizes(recipe: Recipe, verl: VerlConfig) -> None:
         if section.get("enable", True):
             name, size = f"{role}.mini_batch", section["ppo_mini_batch_size"]
             _require_divides(name, size, "batch_size", batch, "verl would pad the batch")
+            _require_divides("hardware.nodes", recipe.hardware.nodes, _ranks_name(recipe, role), ranks)
             _require_divides(_ranks_name(recipe, role), ranks, f"the sequences in {name}", size * rollout["n"])
     if not actor["use_dynamic_bsz"]:
         share = actor["ppo_mini_batch_size"] * rollout["n"] // recipe.actor_ranks
         _require_divides("micro_batch", actor["ppo_micro_batch_size_per_gpu"], "a rank's share of a mini-batch", share)
+    for role, section in ((REFERENCE, verl["actor_rollout_ref"]["ref"]), (ROLLOUT, rollout)):
+        if not section["log_prob_use_dynamic_bsz"]:  # verl would die in its first step
+            key, share = "log_prob_micro_batch_size_per_gpu", batch * rollout["n"] // recipe.actor_ranks
+            _require_divides(f"verl.{role}.{key}", section[key], "a rank's share of a batch", share)
 
     _require_divides("rollout.tensor_parallel", tensor_parallel, _ranks_name(recipe, "actor"), recipe.actor_ranks)
     if recipe.hardware.device == "cpu" and tensor_parallel != 1:
         raise InputError("On the CPU, rollout.tensor_parallel must be 1.")
+
+
+def _check_lengths(verl: VerlConfig) -> None:
+    longest = verl["data"]["max_prompt_length"] + verl["data"]["max_response_length"]
+    limits = {f"verl.{ROLLOUT}.max_model_len": verl["actor_rollout_ref"]["rollout"]["max_model_len"]}
+    if verl["critic"]["enable"]:
+        limits["critic.max_tokens"] = verl["critic"]["ppo_infer_max_token_len_per_gpu"]
+    for name, limit in limits.items():
+        if limit is not None and limit < longest:
+            raise InputError(
+                f"{name} ({limit}) is less than a prompt and its answer ({longest}). "
+                "Raise it, or lower data.max_prompt_tokens or rollout.max_response_tokens."
+            )
 
 
 def _ranks_name(recipe: Recipe, role: str) -> str:
@@ -89,4 +134,14 @@ def _require_divides(name: str, value: int, whole_name: str, whole: int, otherwi
         raise InputError(f"{name} must be a whole number above 0, not {value!r}.")
     if whole % value:
         consequence = f", or {otherwise}" if otherwise else ""
-        raise InputError(f"{name} ({value}) must divide {whole_name} ({whole}){consequence}.")
+        nearest = sorted(sorted(_divisors(whole), key=lambda size: abs(size - value))[:2])
+        raise InputError(f"{name} ({value}) must divide {whole_name} ({whole}){consequence}. Use {_either(nearest)}.")
+
+
+def _divisors(whole: int) -> list[int]:
+    small = [size for size in range(1, math.isqrt(whole) + 1) if whole % size == 0]
+    return sorted({*small, *(whole // size for size in small)})
+
+
+def _either(sizes: list[int]) -> str:
+    return " or ".join(map(str, sizes))

@@ -5,7 +5,7 @@ from typing import Any
 
 from klrepro.errors import InputError
 from klrepro.hardware import Machine, describe_needs
-from klrepro.recipe.load import load_recipe, load_study
+from klrepro.recipe.load import load_recipe, load_study, parse_settings
 from klrepro.recipe.schema import Hardware
 
 _LARGEST_FIRST = ("paper", "origin", "pilot", "mini")
@@ -19,9 +19,7 @@ def choose_study(asked: str | None, settings: Mapping[str, Any], machine: Machin
         needs = _needs(asked, settings)
         if machine.fits(needs):
             return asked, f"You asked for it. {has}"
-        fitting = [f"study={name}" for name in _LARGEST_FIRST if machine.fits(_needs(name, {}))]
-        instead = f"What would run here: {', '.join(fitting)}." if fitting else "No study would run here."
-        raise InputError(f"The study '{asked}' needs {describe_needs(needs)}. {has}\n{instead}")
+        raise InputError(f"The study '{asked}' needs {describe_needs(needs)}. {has}\n{_instead(asked, machine)}")
 
     too_large: list[str] = []
     for name in _DEFAULTS:
@@ -30,6 +28,16 @@ def choose_study(asked: str | None, settings: Mapping[str, Any], machine: Machin
             return name, " ".join([f"It is the largest that fits. {has}", *too_large])
         too_large.append(f"'{name}' needs {describe_needs(needs)}.")
     raise InputError(" ".join([f"No study fits. {has}", *too_large]))
+
+
+def _instead(asked: str, machine: Machine) -> str:
+    smaller = [
+        f"With {name}, pass set='{settings}'.\n"
+        for name, settings in load_study(asked, {}).smaller_machines.items()
+        if machine.fits(_needs(asked, parse_settings(settings.split())))
+    ]
+    fitting = [f"study={name}" for name in _LARGEST_FIRST if machine.fits(_needs(name, {}))]
+    return "".join(smaller) + (f"What would run here: {', '.join(fitting)}." if fitting else "No study would run here.")
 
 
 def _needs(name: str, settings: Mapping[str, Any]) -> Hardware:

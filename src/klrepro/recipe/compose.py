@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import importlib.util
 import math
 from pathlib import Path
 from typing import Any, cast
@@ -11,10 +10,11 @@ from hydra import compose, initialize_config_dir
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from klrepro.errors import InputError, brief, unknown_name
+from klrepro.errors import InputError, brief
 from klrepro.recipe.load import flatten
 from klrepro.recipe.schema import Recipe
 from klrepro.recipe.translate import Settings, guarantees, length_dependent, locations, translate
+from klrepro.recipe.verl_keys import check_key, verl_folder
 
 VerlConfig = dict[str, Any]
 
@@ -74,10 +74,7 @@ def apply_settings(config: DictConfig, settings: Settings) -> None:
 
 @functools.cache
 def _verl_defaults(model_engine: str) -> DictConfig:
-    package = importlib.util.find_spec("verl")
-    if package is None or package.origin is None:
-        raise InputError('verl is not installed. Use ./run, or install klrepro with: pip install ".[train]"')
-    with initialize_config_dir(str(Path(package.origin).parent / "trainer/config"), version_base=None):
+    with initialize_config_dir(str(verl_folder() / "trainer/config"), version_base=None):
         return compose("ppo_trainer", [f"model_engine={model_engine}"])
 
 
@@ -87,11 +84,9 @@ def _check_overrides(config: DictConfig, overrides: Settings) -> None:
     current = dict(flatten(cast(VerlConfig, OmegaConf.to_container(config, resolve=True))))
     for key, value in overrides.items():
         name = key.removeprefix("+")
-        if name == key and key not in current:
-            message = unknown_name("key", f"verl.{key}", [f"verl.{known}" for known in current])
-            raise InputError(f"{message} To add a key that verl's YAML does not list, write +verl.{key}.")
         if name not in current and _would_replace_others(name, current):
             raise InputError(f"verl.{name} would replace other settings. Name a single key.")
+        check_key(key, current)
         if isinstance(value, float) and not math.isfinite(value):
             raise InputError(f"verl.{name} must be finite.")
         expected, given = _kind(current.get(name)), _kind(value)

@@ -4,40 +4,57 @@ from dataclasses import asdict
 from typing import Any
 
 from klrepro.hardware import describe_needs
-from klrepro.recipe.estimate import estimate_cost
+from klrepro.recipe.estimate import Estimate
 from klrepro.recipe.plan import Plan, Run
-from klrepro.terminal import printable
+from klrepro.terminal import duration, printable
 
 
-def plan_as_object(plan: Plan) -> dict[str, Any]:
+def plan_as_object(plan: Plan, estimate: Estimate) -> dict[str, Any]:
     return {
         "study": plan.study,
         "base": plan.base,
         "not_run": plan.not_run,
         "runs": [{"arm": run.arm, "seed": run.seed, "steps": run.steps, **run.config} for run in plan.runs],
-        "estimate": asdict(estimate_cost(plan)),
+        "estimate": asdict(estimate),
     }
 
 
-def plan_as_text(plan: Plan) -> str:
-    recipe, data, estimate = plan.recipe, plan.recipe.data, estimate_cost(plan)
+def plan_as_text(plan: Plan, estimate: Estimate) -> str:
+    recipe, data = plan.recipe, plan.recipe.data
     width = max(map(len, [*(run.arm for run in plan.runs), *plan.not_run]))
-    hours, disk = ("unknown" if value is None else f"{value:g}" for value in (estimate.gpu_hours, estimate.disk_gb))
+    sizes = {run.arm: _size(run) for run in plan.runs if run.seed == plan.runs[0].seed}
     lines = [
         f"{plan.title}.",
         f"Model: {recipe.model.name}",
         f"Problems: {data.name}, {data.train:,} train, {data.dev:,} dev, {data.test:,} test",
         f"Needs: {describe_needs(recipe.hardware)}",
         "",
-        *(f"  {run.arm:{width}}  {_size(run)}" for run in plan.runs),
+        *(f"  {run.arm:{width}}  seed {run.seed}  {sizes[run.arm]}" for run in plan.runs),
         *(f"  {arm:{width}}  not run: {reason}" for arm, reason in plan.not_run.items()),
         "",
-        f"GPU-hours: {hours}. Disk in GB: {disk}.",
-        estimate.basis,
+        cost_as_text(estimate),
     ]
     return printable("\n".join(lines))
 
 
+def cost_as_text(estimate: Estimate) -> str:
+    on_gpus = estimate.gpu_memory_gb != 0
+    wall = "unknown" if estimate.wall_hours is None else duration(estimate.wall_hours * 3600)
+    figures = {
+        "Runs": f"{estimate.runs}, {estimate.at_once} at a time",
+        "Steps": f"{estimate.steps:,}",
+        "GPU-hours" if on_gpus else "CPU rank-hours": _figure(estimate.device_hours),
+        "Wall time": wall,
+        **({"Memory for each GPU": _figure(estimate.gpu_memory_gb, " GB")} if on_gpus else {}),
+        "Disk": _figure(estimate.disk_gb, " GB"),
+    }
+    return " ".join(f"{name}: {figure}." for name, figure in figures.items()) + f"\n{estimate.basis}"
+
+
+def _figure(value: float | None, unit: str = "") -> str:
+    return "unknown" if value is None else f"{value:,.{0 if value >= 10 else 2}f}{unit}"
+
+
 def _size(run: Run) -> str:
     skips = f"  each epoch skips {run.skipped_each_epoch} problems" if run.skipped_each_epoch else ""
-    return f"seed {run.seed}  {run.epochs} epochs  {run.steps} steps{skips}"
+    return f"{run.epochs} epochs  {run.steps} steps{skips}"

@@ -1,69 +1,101 @@
-"""A rough cost of a plan, from public timings of the same kind of run."""
+"""What a plan's runs will cost, and what each figure rests on."""
 
+import heapq
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from klrepro.hardware import Machine
+from klrepro.paths import Folders
+from klrepro.recipe.footprint import Footprint, as_sum
+from klrepro.recipe.model_shape import Shape, shape_of
 from klrepro.recipe.plan import Plan, Run
+from klrepro.recipe.timing import Pace, read_paces, seconds_for
+from klrepro.record.provenance import hardware_used
+from klrepro.record.store import find_records
 
 
 @dataclass(frozen=True)
 class Estimate:
+    """A figure is None where it has no basis."""
+
+    runs: int
+    steps: int
+    at_once: int
+    device_hours: float | None
+    """Of GPUs, or of CPU ranks."""
     gpu_hours: float | None
+    wall_hours: float | None
+    gpu_memory_gb: float | None
     disk_gb: float | None
     basis: str
 
 
-@dataclass(frozen=True)
-class _Timing:
-    gpus: int
-    ppo_seconds: float
-    """For 1,024 sequences; likewise grpo_seconds."""
-    grpo_seconds: float
-    source: str
-
-
-_TIMINGS = {
-    "Qwen/Qwen2.5-7B": _Timing(
-        gpus=8,
-        ppo_seconds=38,
-        grpo_seconds=(145 + 180) / 2 / 5,
-        source="public logs of 7B models on 8 GPUs (PPO 38 s a step; GRPO with 5 samples 145 to 180 s)",
-    ),
-    "Qwen/Qwen2.5-0.5B-Instruct": _Timing(
-        gpus=1,
-        ppo_seconds=4 * (17.8 + 5.4 + 5.7 + 16.5 + 20.8),
-        grpo_seconds=4 * (17.8 + 5.4 + 20.8),
-        source="the public log of this model on one GPU (66 s for 256 sequences; 44 s without the critic's stages)",
-    ),
-}
-_PARAMETERS = {"Qwen/Qwen2.5-7B": 7.62e9, "Qwen/Qwen2.5-0.5B-Instruct": 0.494e9}
-_PARAMETERS |= {"HuggingFaceTB/SmolLM2-135M-Instruct": 0.135e9, "mini": 0.26e6}
-_DOWNLOAD_BYTES = 2  # bfloat16
-_CHECKPOINT_BYTES = 12  # float32 weights and Adam's two moments
-_CHECKPOINTS_AT_ONCE = 2  # the rollback target, and the one that is being written
-
-
-def estimate_cost(plan: Plan) -> Estimate:
-    name = plan.recipe.model.name
-    disk_gb = None
-    if name in _PARAMETERS:
-        models = [_CHECKPOINTS_AT_ONCE * (1 + run.verl["critic"]["enable"]) for run in plan.runs]
-        saved = sum(models) if plan.recipe.running.keep_checkpoints else max(models)
-        each_parameter = _DOWNLOAD_BYTES * (1 + len(plan.runs)) + _CHECKPOINT_BYTES * saved
-        disk_gb = round(_PARAMETERS[name] * each_parameter / 1e9, 2)
-    disk_basis = "Disk is the model, each run's export and the checkpoints kept at once." if disk_gb is not None else ""
-
-    if plan.recipe.hardware.device == "cpu":
-        return Estimate(0.0, disk_gb, f"No GPU is used. {disk_basis}".strip())
-    if name not in _TIMINGS:
-        return Estimate(None, disk_gb, f"No public timing is known for this model. {disk_basis}".strip())
-    timing = _TIMINGS[name]
-    hours = sum(_gpu_seconds(run, timing) for run in plan.runs) / 3600
-    basis = f"Not measured: scaled by sequences from {timing.source}, without start-up or evaluation. {disk_basis}"
-    return Estimate(round(hours, 1), disk_gb, basis)
-
-
-def _gpu_seconds(run: Run, timing: _Timing) -> float:
-    sequences = run.steps * run.verl["data"]["train_batch_size"] * run.verl["actor_rollout_ref"]["rollout"]["n"]
-    return (
-        timing.gpus * sequences / 1024 * (timing.ppo_seconds if run.verl["critic"]["enable"] else timing.grpo_seconds)
+def estimate_cost(plan: Plan, machine: Machine, folders: Folders, runs: Sequence[Run] | None = None) -> Estimate:
+    """Of `runs`; by default, of all the plan's."""
+    runs, hardware, shape = runs or plan.runs, plan.recipe.hardware, shape_of(plan.recipe.model)
+    at_once, on_gpus = min(machine.runs_at_once(hardware), len(runs)), hardware.device == "cuda"
+    like = {run.arm: run for run in reversed(runs)}  # seeds differ in nothing that costs
+    paces = _paces(plan, machine, folders)
+    timings = {arm: seconds_for(like[arm], paces) for arm in dict.fromkeys(run.arm for run in runs)}
+    hours = [timing[0] / 3600 for run in runs if (timing := timings[run.arm])]
+    device_hours = round(sum(hours) * hardware.ranks, 2) if len(hours) == len(runs) else None
+    footprints = [Footprint(run.recipe, run.verl, shape) for run in like.values()] if shape else []
+    largest = max(footprints, key=lambda footprint: footprint.gpu_peak) if footprints and on_gpus else None
+    return Estimate(
+        runs=len(runs),
+        steps=sum(like[run.arm].steps for run in runs),
+        at_once=at_once,
+        device_hours=device_hours,
+        gpu_hours=device_hours if on_gpus else 0.0,
+        wall_hours=None if device_hours is None else round(_wall_time(hours, at_once), 3),
+        gpu_memory_gb=round(largest.gpu_peak, 1) if largest else None if on_gpus else 0.0,
+        disk_gb=round(scratch_gb([like[run.arm] for run in runs], shape, at_once), 2) if shape else None,
+        basis="\n".join([*_time_basis(timings), *_size_basis(footprints, largest)]),
     )
+
+
+def scratch_gb(runs: Sequence[Run], shape: Shape, at_once: int) -> float:
+    footprints = [Footprint(run.recipe, run.verl, shape) for run in runs]
+    kept = sorted((footprint.checkpoints for footprint in footprints), reverse=True)
+    kept = kept if runs[0].recipe.running.keep_checkpoints else kept[:at_once]
+    return sum(kept) + sum(footprint.export for footprint in footprints)
+
+
+def _paces(plan: Plan, machine: Machine, folders: Folders) -> list[Pace]:
+    used = hardware_used(machine, plan.recipe.hardware)
+    here = {key: used[key] for key in ("gpus", "processor", "cores")}
+    finished = [record for study in sorted(folders.results.glob("*/")) for record in find_records(study)]
+    rehearsals = sorted(folders.rehearsals(plan.folder).glob(f"*/results/{plan.folder}"))
+    # Under a scheduler, a rehearsal ran where the runs will, and not here.
+    rehearsed = [record for study in rehearsals for record in find_records(study)]
+    return read_paces(finished, "this machine's finished runs", here) + read_paces(rehearsed, "the rehearsal")
+
+
+def _wall_time(hours: Sequence[float], at_once: int) -> float:
+    ends = [0.0] * at_once
+    for duration in hours:
+        heapq.heapreplace(ends, ends[0] + duration)
+    return max(ends)
+
+
+def _time_basis(timings: dict[str, tuple[float, str] | None]) -> list[str]:
+    arms = defaultdict(list)
+    for arm, timing in timings.items():
+        arms[timing[1] if timing else "unknown until a run like it has finished here"].append(arm)
+    return [f"Time{' of ' + ', '.join(names) if len(arms) > 1 else ''} is {basis}." for basis, names in arms.items()]
+
+
+def _size_basis(footprints: Sequence[Footprint], largest: Footprint | None) -> list[str]:
+    if not footprints:
+        return ["Memory and disk are unknown until the model's files are here."]
+    checkpoints, export = max(footprint.checkpoints for footprint in footprints), footprints[0].export
+    lines = [f"Disk is arithmetic: up to {checkpoints:.3g} GB of checkpoints in a run, and {export:.3g} GB an export."]
+    if largest:
+        lines += [
+            f"GPU memory is arithmetic. In generation: {as_sum(largest.generating)}.",
+            f"In an update, if every answer is as long as it may be: {as_sum(largest.updating())}.",
+        ]
+        if largest.gpu_peak > largest.recipe.hardware.gpu_memory_gb:
+            lines.append("That is more than hardware.gpu_memory_gb. Lower micro_batch, or the run may have to.")
+    return lines

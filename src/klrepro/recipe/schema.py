@@ -137,9 +137,15 @@ class Hardware(Section):
     device: Literal["cuda", "cpu"]
     ranks: Count
     """Training processes: one for each GPU."""
+    nodes: Count
+    """Machines that share the ranks evenly. More than one takes a Ray cluster."""
     gpu_memory_gb: NonNegative
-    """What each GPU must have, as sold (10^9 bytes); likewise host_memory_gb."""
+    """What each GPU must have, as sold (10^9 bytes); likewise host_memory_gb, for each node."""
     host_memory_gb: NonNegative
+
+    @property
+    def ranks_per_node(self) -> int:
+        return self.ranks // self.nodes
 
 
 class Recipe(Section):
@@ -199,6 +205,8 @@ class Study(Section):
     first_seed: Annotated[int, Field(ge=0, le=1_000_000)] = 1
     recipe: dict[str, Any] = {}
     """Differences from the base recipe, for every arm."""
+    smaller_machines: dict[str, str] = {}
+    """Settings, as for set=, by the machine that they fit."""
     base: str | None = None
     """For a sweep: the study whose model, problems and hardware it takes."""
     for_base: dict[str, dict[str, Any]] = {}

@@ -85,8 +85,8 @@ def guarantees(recipe: Recipe, steps_per_epoch: int) -> Settings:
         "data.train_max_samples": -1,
         "data.val_max_samples": -1,
         "trainer.device": recipe.hardware.device,
-        "trainer.n_gpus_per_node": recipe.actor_ranks,
-        "trainer.nnodes": 1,
+        "trainer.n_gpus_per_node": recipe.actor_ranks // recipe.hardware.nodes,
+        "trainer.nnodes": recipe.hardware.nodes,
         "trainer.v1.trainer_mode": "sync",
         # Each launch names its checkpoint. verl's rotation can delete the only good one.
         "trainer.resume_mode": "disable",

@@ -23,10 +23,12 @@ def installed_versions() -> dict[str, str]:
 
 
 def hardware_used(machine: Machine, needs: Hardware) -> dict[str, Any]:
+    """A cluster's nodes have one kind of card. The processor, cores and memory are this node's."""
+    gpus = machine.gpus_for(needs) * needs.nodes
     return {
         "device": needs.device,
         "ranks": needs.ranks,
-        "gpus": [{"name": gpu.name, "memory_gb": round(gpu.memory_gb, 1)} for gpu in machine.gpus_for(needs)],
+        "gpus": [{"name": gpu.name, "memory_gb": round(gpu.memory_gb, 1)} for gpu in gpus],
         "processor": processor_name(),
         "cores": machine.cores,
         "memory_gb": round(machine.memory_gb, 1),

@@ -1,6 +1,7 @@
 """Launches a run again and again until it has ended, or until a failure has no remedy."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from klrepro.errors import InputError, KlreproError
 from klrepro.recipe.plan import Run
@@ -16,7 +17,9 @@ Launch = Callable[[Attempt], Failure | None]
 Tell = Callable[[str], None]
 
 
-def see_through(run: Run, record: RunRecord, scratch: Scratch, launch: Launch, tell: Tell, differences: Line) -> None:
+def see_through(
+    run: Run, record: RunRecord, scratch: Scratch, launch: Launch, tell: Tell, differences: Line, pause_after: int = 0
+) -> None:
     """`differences` says how this command's software and hardware differ from those in the manifest."""
     restarts = 0
     while True:
@@ -26,11 +29,13 @@ def see_through(run: Run, record: RunRecord, scratch: Scratch, launch: Launch, t
             tell(f"guard: {describe_breach(breach)}. {_describe_answer(record.history(), run)}")
         if attempt is None:
             return
+        attempt = replace(attempt, pause_after=pause_after if attempt.step < pause_after else 0)
         _note_launch(attempt, record, tell, differences)
         failure, history = launch(attempt), record.history()
         if history.newest_checkpoint > attempt.step:
             restarts = 0
-        if history.unanswered_breach or history.last("export"):
+        has_paused = not failure and 0 < attempt.pause_after == history.newest_checkpoint
+        if has_paused or history.unanswered_breach or history.last("export"):
             continue
         failure = failure or Failure("error", "training", "The trainer ended before the run did.")
         free_unused_checkpoints(history, scratch)

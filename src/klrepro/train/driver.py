@@ -7,31 +7,36 @@ import json
 import re
 import sys
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+from omegaconf import OmegaConf
 
 from klrepro.errors import InputError, KlreproError, brief
 from klrepro.files import write_atomically
 from klrepro.record.store import RunRecord
+from klrepro.train.cluster_ray import attach_to_cluster
+from klrepro.train.forking import start_fork_server
 from klrepro.train.launch import CAUSE_FILE, CONFIG_FILE, STAGE_FILE
 from klrepro.train.local_ray import start_local_ray
 from klrepro.train.scratch import Scratch
 
 
 def drive(folder: Path) -> None:
-    from omegaconf import OmegaConf
-
-    from klrepro.train.export import export_actor
-
-    config = OmegaConf.create(json.loads((folder / CONFIG_FILE).read_text()))
-    OmegaConf.set_struct(config, True)
+    config = read_config(folder)
     record, scratch = RunRecord(folder / "record"), Scratch(folder / "scratch")
     if config.klrepro.trains:
         _train(folder, config)
     step = record.history().newest_checkpoint
+    if 0 < config.klrepro.pause_after == step:
+        return
     if config.klrepro.trains and step != config.klrepro.steps:
         raise KlreproError(f"verl returned before the last step: its newest checkpoint is of step {step}.")
     write_atomically(folder / STAGE_FILE, "export")
+    from klrepro.train.export import export_actor
+
     engine = config.actor_rollout_ref.actor.strategy
     finite = export_actor(
         scratch.checkpoint(step) / "actor", scratch.export, engine, list(config.klrepro.stop_token_ids)
@@ -39,23 +44,47 @@ def drive(folder: Path) -> None:
     record.append_event(step, "export", finite=finite)
 
 
-def _train(folder: Path, config: Any) -> None:
+def read_config(folder: Path) -> Any:
+    config = OmegaConf.create(json.loads((folder / CONFIG_FILE).read_text()))
+    OmegaConf.set_struct(config, True)
+    return config
+
+
+@contextmanager
+def start_ray(folder: Path, config: Any) -> Iterator[None]:
+    """verl must not have been imported yet."""
+    # CUDA does not survive a fork, and a run on GPUs is too long for its start to matter.
+    forks = config.trainer.device == "cpu" and not config.klrepro.cluster
+    python = start_fork_server(str(folder / "forks")) if forks else [sys.executable]
     import ray
     from verl.trainer.constants_ppo import get_ppo_ray_runtime_env
-    from verl.trainer.main_ppo import run_ppo
+
+    _validate(config)
+    if config.klrepro.cluster:
+        attach_to_cluster(folder, config, get_ppo_ray_runtime_env(config))
+    else:
+        start_local_ray(folder, config.klrepro.hardware.ranks, get_ppo_ray_runtime_env(config), python)
+    yield
+    ray.shutdown()  # the export needs the memory
+
+
+def _validate(config: Any) -> None:
     from verl.trainer.ppo.utils import need_critic, need_reference_policy
     from verl.utils.config import validate_config
-
-    from klrepro.train.runner import Runner
 
     try:
         validate_config(config, use_reference_policy=need_reference_policy(config), use_critic=need_critic(config))
     except Exception as error:
         raise InputError(f"verl refuses these settings: {describe(error)}") from error
-    ranks = config.trainer.n_gpus_per_node + config.klrepro.critic_ranks
-    start_local_ray(folder, ranks, get_ppo_ray_runtime_env(config))
-    run_ppo(config, Runner)
-    ray.shutdown()  # the export needs the memory
+
+
+def _train(folder: Path, config: Any) -> None:
+    with start_ray(folder, config):
+        from verl.trainer.main_ppo import run_ppo
+
+        from klrepro.train.runner import runner_on_this_node
+
+        run_ppo(config, runner_on_this_node())
 
 
 def describe(error: BaseException) -> str:

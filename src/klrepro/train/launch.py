@@ -33,13 +33,14 @@ _NSIGHT = "global_profiler.global_tool_config.nsys"
 
 
 @contextmanager
-def launch_folder(links: Mapping[str, Path]) -> Iterator[Path]:
+def launch_folder(links: Mapping[str, Path], shared: Path | None = None) -> Iterator[Path]:
     """`links` names the model, data, record and scratch folders.
 
     verl reaches them through links in here, so no character in a user's path can trouble Hydra, Ray or datasets.
+    For a cluster it lies in `shared`, which every node sees.
     """
     usual = tempfile.gettempdir()
-    parent = usual if _USABLE_TEMPORARY_FOLDER.fullmatch(usual) else "/tmp"
+    parent = shared or (usual if _USABLE_TEMPORARY_FOLDER.fullmatch(usual) else "/tmp")
     with tempfile.TemporaryDirectory(prefix=FOLDER_PREFIX, dir=parent, ignore_cleanup_errors=True) as name:
         folder = Path(name).resolve()
         for link, target in links.items():
@@ -48,7 +49,12 @@ def launch_folder(links: Mapping[str, Path]) -> Iterator[Path]:
 
 
 def launch_config(
-    run: Run, attempt: Attempt, stop_token_ids: Sequence[int], folder: Path, gpus: Sequence[str] = ()
+    run: Run,
+    attempt: Attempt,
+    stop_token_ids: Sequence[int],
+    folder: Path,
+    gpus: Sequence[str] = (),
+    cluster: Mapping[str, Any] | None = None,
 ) -> VerlConfig:
     config, scratch = OmegaConf.create(run.verl_with(attempt.settings)), Scratch(folder / "scratch")
     ours: dict[str, Any] = {
@@ -60,6 +66,9 @@ def launch_config(
         "guard": run.recipe.guard.model_dump(),
         "critic_ranks": run.recipe.critic_ranks,
         "gpus": list(gpus),
+        "hardware": run.recipe.hardware.model_dump(),
+        "cluster": cluster,
+        "pause_after": attempt.pause_after,
     }
     settings = {
         "+klrepro": ours,
@@ -82,34 +91,47 @@ def launch_config(
     return cast(VerlConfig, OmegaConf.to_container(config))
 
 
-def driver_environment(run: Run, machine: Machine, folder: Path) -> dict[str, str]:
-    needs = run.recipe.hardware
-    threads = max(1, machine.cores // needs.ranks)
-    environment = {name: value for name, value in os.environ.items() if name not in _FOREIGN_VARIABLES}
-    environment |= isolation_environment(folder) | {
+def driver_environment(run: Run, machine: Machine, folder: Path, cluster: str | None = None) -> dict[str, str]:
+    """On a cluster, the network settings and the token are the user's, and Ray gives out the cards."""
+    needs, environment = run.recipe.hardware, os.environ | worker_variables(run, machine, folder)
+    if cluster:
+        return environment
+    environment = {name: value for name, value in environment.items() if name not in _FOREIGN_VARIABLES}
+    # Ray names its logical GPUs from this list. On the CPU, negative numbers keep any real ones out of sight.
+    cards = [gpu.index for gpu in machine.gpus_for(needs)] or [str(-1 - rank) for rank in range(needs.ranks)]
+    return {
+        **environment,
+        **isolation_environment(folder),
         "TMPDIR": str(folder),
-        "HF_DATASETS_CACHE": str(folder / "datasets"),
-        "TENSORBOARD_DIR": str(Scratch(folder / "scratch").tensorboard),
         # Under Nsight, Ray starts whichever `python` comes first.
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)]),
+        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # nvidia-smi's order, in which the cards were chosen
+        "CUDA_VISIBLE_DEVICES": ",".join(cards),
+    }
+
+
+def worker_variables(run: Run, machine: Machine, folder: Path) -> dict[str, str]:
+    """What every process of a run needs, on any node."""
+    needs = run.recipe.hardware
+    threads = max(1, machine.cores // needs.ranks)
+    variables = {
+        "HF_DATASETS_CACHE": str(folder / "datasets"),
+        "HF_HUB_OFFLINE": "1",  # the model and the data are on disk by now
+        "TENSORBOARD_DIR": str(Scratch(folder / "scratch").tensorboard),
         "PYTHONUNBUFFERED": "1",
         "RAY_COLOR_PREFIX": "0",
+        "VLLM_NO_USAGE_STATS": "1",
+        "WANDB_ERROR_REPORTING": "false",
     }
     if needs.device == "cpu":
-        return environment | _thread_limits(threads) | _cpu_variables(needs.ranks)
-    cards = {
-        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # nvidia-smi's order, in which the cards were chosen
-        "CUDA_VISIBLE_DEVICES": ",".join(gpu.index for gpu in machine.gpus_for(needs)),
-    }
-    return environment | _thread_limits(min(threads, _MAX_THREADS_BESIDE_GPUS)) | cards
+        return variables | _thread_limits(threads) | _cpu_variables()
+    return variables | _thread_limits(min(threads, _MAX_THREADS_BESIDE_GPUS))
 
 
-def _cpu_variables(ranks: int) -> dict[str, str]:
+def _cpu_variables() -> dict[str, str]:
     plug_ins = filter(None, ["klrepro.cpu.plugin", os.environ.get("VERL_USE_EXTERNAL_MODULES")])
     return {
         "VERL_USE_EXTERNAL_MODULES": ",".join(plug_ins),
-        # Ray names its logical GPUs from this list. Negative numbers keep any real ones out of sight.
-        "CUDA_VISIBLE_DEVICES": ",".join(str(-1 - rank) for rank in range(ranks)),
         "VERL_DISABLE_FLASH_ATTN_CE": "1",  # where flash-attn is installed, verl would call its GPU kernel
         "TQ_NUM_THREADS": "1",
     }

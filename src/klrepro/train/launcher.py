@@ -16,6 +16,7 @@ from pathlib import Path
 from klrepro.errors import InputError
 from klrepro.files import read_text, write_json
 from klrepro.hardware import Machine
+from klrepro.recipe.compose import VerlConfig
 from klrepro.recipe.plan import Run, data_folder
 from klrepro.record.store import EVENTS, METRICS, RunRecord
 from klrepro.terminal import duration, say
@@ -28,6 +29,7 @@ from klrepro.train.launch import (
     driver_environment,
     launch_config,
     launch_folder,
+    worker_variables,
 )
 from klrepro.train.processes import contained, end_session
 from klrepro.train.progress import Progress
@@ -48,24 +50,32 @@ class Launcher:
     model: Path
     stop_token_ids: Sequence[int]
     machine: Machine
+    cluster: str | None = None
     patience: int = 1
     """Doubles with each stall, so that a machine that is only slow gets through."""
 
     def __call__(self, attempt: Attempt) -> Failure | None:
         run, scratch = self.run, self.scratch
         links = {"model": self.model, "data": data_folder(run.recipe.data), "record": self.record.folder}
-        gpus = [gpu.uuid for gpu in self.machine.gpus_for(run.recipe.hardware)]
         (scratch.profiles if run.recipe.running.profile_steps else scratch.folder).mkdir(parents=True, exist_ok=True)
-        with launch_folder(links | {"scratch": scratch.folder}) as folder, scratch.log.open("ab") as log:
+        shared = scratch.folder if self.cluster else None
+        with launch_folder(links | {"scratch": scratch.folder}, shared) as folder, scratch.log.open("ab") as log:
             log.write(self._log_header(attempt).encode(errors="backslashreplace"))
             log.flush()
-            write_json(folder / CONFIG_FILE, launch_config(run, attempt, self.stop_token_ids, folder, gpus))
+            write_json(folder / CONFIG_FILE, self._config(attempt, folder))
             command, log_start = [sys.executable, "-m", "klrepro.train.driver", str(folder)], log.tell()
-            with contained(command, driver_environment(run, self.machine, folder), log) as driver:
+            with contained(command, driver_environment(run, self.machine, folder, self.cluster), log) as driver:
                 write_json(scratch.folder / _NOTE, {"session": driver.pid, "folder": str(folder)})
                 stall = self._watch(driver, folder, Progress(self.label, run, self.record, attempt))
             (scratch.folder / _NOTE).unlink()
             return stall or (self._failure(driver.returncode, folder, log_start) if driver.returncode else None)
+
+    def _config(self, attempt: Attempt, folder: Path) -> VerlConfig:
+        if self.cluster:  # which cards Ray will choose is not known, so none is sampled
+            cluster = {"address": self.cluster, "variables": worker_variables(self.run, self.machine, folder)}
+            return launch_config(self.run, attempt, self.stop_token_ids, folder, cluster=cluster)
+        gpus = [gpu.uuid for gpu in self.machine.gpus_for(self.run.recipe.hardware)]
+        return launch_config(self.run, attempt, self.stop_token_ids, folder, gpus)
 
     def _log_header(self, attempt: Attempt) -> str:
         """What `klrepro audit` needs to know of a workload."""

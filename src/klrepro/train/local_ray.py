@@ -8,14 +8,15 @@ address that is not a URL. Workers keep the user's real home, for model caches a
 import os
 import secrets
 import shlex
-import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 LOOPBACK = "127.0.0.1"
 
 # verl reserves three logical CPUs a rank and one for each helper, and waits for ever if they are not there.
-_CPUS_PER_RANK = 3
+CPUS_PER_RANK = 3
 _SPARE_CPUS = 64
 
 
@@ -33,9 +34,6 @@ def isolation_environment(folder: Path) -> dict[str, str]:
         "NCCL_SOCKET_IFNAME": "lo",
         "DIST_INIT_METHOD": f"file://{folder}/rendezvous",  # torch's default store listens on every interface
         "VLLM_HOST_IP": LOOPBACK,
-        "VLLM_NO_USAGE_STATS": "1",
-        "WANDB_ERROR_REPORTING": "false",
-        "HF_HUB_OFFLINE": "1",  # the model and the data are on disk by now
     }
 
 
@@ -46,7 +44,8 @@ def use_own_rendezvous() -> None:
         os.environ["DIST_INIT_METHOD"] = f"{method}-{group}"
 
 
-def start_local_ray(folder: Path, ranks: int, runtime_env: dict[str, Any]) -> None:
+def start_local_ray(folder: Path, ranks: int, runtime_env: dict[str, Any], python: Sequence[str]) -> None:
+    """`python` is the command that starts a worker."""
     if any(os.environ.get(name) != value for name, value in isolation_environment(folder).items()):
         raise RuntimeError("Ray must be started in a process that has isolation_environment().")
     import ray
@@ -57,18 +56,21 @@ def start_local_ray(folder: Path, ranks: int, runtime_env: dict[str, Any]) -> No
     (folder / "token").write_text(secrets.token_hex(32))
     for_workers = {
         "env_vars": runtime_env["env_vars"] | {"HOME": home},
-        "py_executable": shlex.quote(sys.executable),  # Ray hands the path to a shell as it is, spaces and all
+        "py_executable": shlex.join(python),  # Ray hands this to a shell as it is, spaces and all
     }
     os.environ["HOME"] = str(private_home)
+    # verl names its weight-sync sockets in /tmp after the job's id, and every new Ray's first job has the same one.
+    job_id = ray.JobID.from_int(2 + secrets.randbelow(2**31))
     try:
-        ray.init(
-            address="local",  # without it Ray joins any cluster that it finds
-            num_gpus=ranks,  # logical on a CPU: verl counts its ranks in nothing else
-            num_cpus=_CPUS_PER_RANK * ranks + _SPARE_CPUS,
-            include_dashboard=False,
-            runtime_env=runtime_env | for_workers,
-            _node_ip_address=LOOPBACK,
-            _temp_dir=str(folder / "ray"),
-        )
+        with mock.patch("ray._private.state.next_job_id", return_value=job_id):
+            ray.init(
+                address="local",  # without it Ray joins any cluster that it finds
+                num_gpus=ranks,  # logical on a CPU: verl counts its ranks in nothing else
+                num_cpus=CPUS_PER_RANK * ranks + _SPARE_CPUS,
+                include_dashboard=False,
+                runtime_env=runtime_env | for_workers,
+                _node_ip_address=LOOPBACK,
+                _temp_dir=str(folder / "ray"),
+            )
     finally:
         os.environ["HOME"] = home

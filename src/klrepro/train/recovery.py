@@ -21,6 +21,8 @@ class Attempt:
     evaluates_first: bool = True
     trains: bool = True
     """False when only the export is left."""
+    pause_after: int = 0
+    """For a rehearsal: the launch ends once it has saved this step, so that the next one has to resume."""
 
 
 def next_attempt(run: Run, record: RunRecord, scratch: Scratch) -> Attempt | None:

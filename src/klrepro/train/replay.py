@@ -9,7 +9,7 @@ from verl.trainer.ppo.v1.replay_buffer import ReplayBuffer
 from klrepro.errors import KlreproError
 from klrepro.train.verl_private import Polling
 
-_POLL_SECONDS = 0.2  # verl's 2 s would be a large part of a small model's step
+POLL_SECONDS = 0.2  # verl's 2 s would be a large part of a small model's step
 
 
 class WholeBatchBuffer(Polling, ReplayBuffer):
@@ -19,7 +19,7 @@ class WholeBatchBuffer(Polling, ReplayBuffer):
     """Set by the trainer: the Ray actors that fill the buffer."""
 
     def __init__(self, **kwargs: Any) -> None:
-        super().__init__(poll_interval=_POLL_SECONDS, **kwargs)
+        super().__init__(poll_interval=POLL_SECONDS, **kwargs)
 
     def while_waiting(self) -> None:
         """If one of them dies, verl waits for its rollouts for ever."""

@@ -6,11 +6,17 @@ from typing import Any
 
 import ray
 from omegaconf import DictConfig
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from klrepro.train.scratch import Scratch
 
 
-@ray.remote(num_cpus=1)
+def runner_on_this_node() -> Any:
+    """It appends to the same log as the driver, which is safe only on one machine."""
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    return ray.remote(num_cpus=1, scheduling_strategy=here)(Runner)
+
+
 class Runner:
     def run(self, config: DictConfig) -> None:
         # Ray passes output on with a delay, and drops what is left when it shuts down: often the last step's line.
@@ -23,7 +29,7 @@ class Runner:
         from verl.trainer.ppo.v1 import AgentLoopManagerTQ
         from verl.utils.logging_utils import configure_verl_logging
 
-        from klrepro.train.trainer import RecordingTrainer
+        from klrepro.train.trainer import Paused, RecordingTrainer
 
         configure_verl_logging()
         config.transfer_queue.enable = True
@@ -38,6 +44,8 @@ class Runner:
                 reward_loop_worker_handles=trainer.get_reward_handles(),
             )
             trainer.fit(agent_loops)
+        except Paused:
+            pass
         except Exception:
             trainer.note_stage()
             raise

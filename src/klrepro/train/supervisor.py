@@ -3,11 +3,12 @@
 import contextlib
 import shutil
 
-from klrepro.data.models import PreparedModel, check_prompt_lengths, load_tokenizer, stop_token_ids
+from klrepro.data.models import PreparedModel
 from klrepro.data.problems import EVALUATED_SPLITS, Splits, read_splits
 from klrepro.errors import KlreproError
 from klrepro.files import locked
 from klrepro.hardware import detect_machine
+from klrepro.leases import lease_for
 from klrepro.paths import Folders
 from klrepro.recipe.plan import Plan, Run, data_folder, epoch_of
 from klrepro.record.answers import check_answers
@@ -19,42 +20,55 @@ from klrepro.terminal import duration, say
 from klrepro.train.attempts import see_through
 from klrepro.train.launcher import Launcher
 from klrepro.train.opening import differences, new_manifest, open_record
+from klrepro.train.preflight import check_start
 from klrepro.train.scratch import Scratch
 
 _LOCK_PATIENCE_SECONDS = 15  # for the job of a killed Snakemake to notice and clean up
 
 
-def train_run(plan: Plan, run: Run, model: PreparedModel, folders: Folders, live: Target | None = None) -> None:
-    record = RunRecord(folders.results / plan.folder / run.folder)
-    label = f"run {plan.runs.index(run) + 1}/{len(plan.runs)} {run.arm} seed {run.seed}"
-    splits, tokenizer, machine = (
-        read_splits(data_folder(run.recipe.data)),
-        load_tokenizer(model.folder),
-        detect_machine(),
+def train_run(
+    plan: Plan,
+    run: Run,
+    model: PreparedModel,
+    folders: Folders,
+    live: Target | None = None,
+    *,
+    cluster: str | None = None,
+    is_rehearsal: bool = False,
+) -> None:
+    record, scratch_parent = (
+        RunRecord(folders.results / plan.folder / run.folder),
+        folders.scratch / plan.folder / run.folder,
     )
-    check_prompt_lengths(tokenizer, splits, run.verl["data"]["max_prompt_length"])
-    stop_ids = stop_token_ids(model.folder, tokenizer, run.recipe.model.stop_tokens)
+    label, pause_after = f"run {plan.runs.index(run) + 1}/{len(plan.runs)} {run.arm} seed {run.seed}", 0
+    if is_rehearsal:
+        label, pause_after = f"rehearsal of {run.arm}", run.steps - 1
+    splits, whole_machine = read_splits(data_folder(run.recipe.data)), detect_machine()
+    stop_ids = check_start(run, model, splits, whole_machine, scratch_parent)
 
     def tell(message: str) -> None:
         say(f"{label}  {message}")
 
     lock = record.folder.with_name(f".{record.folder.name}.lock")
-    with locked(lock, _LOCK_PATIENCE_SECONDS, f"Another command is training {record.folder}. Wait for it, or end it."):
+    with (
+        locked(lock, _LOCK_PATIENCE_SECONDS, f"Another command is training {record.folder}. Wait for it, or end it."),
+        lease_for(run.recipe.hardware, whole_machine, tell) as machine,
+    ):
         if record.is_finished():
             return
         fresh = new_manifest(plan, run, model, splits, machine)
-        manifest, scratch = open_record(record, run, fresh, folders.scratch / plan.folder / run.folder)
+        manifest, scratch = open_record(record, run, fresh, scratch_parent)
         tell(f"starting verl; its log is {scratch.log}")
         if changed := differences(manifest, fresh):
             tell(f"These differ from the run's start, which the record will say: {', '.join(changed)}.")
         try:
-            launcher = Launcher(label, run, record, scratch, model.folder, stop_ids, machine)
+            launcher = Launcher(label, run, record, scratch, model.folder, stop_ids, machine, cluster)
             with logging_live(record, live, scratch.folder / "wandb", tell) if live else contextlib.nullcontext():
-                see_through(run, record, scratch, launcher, tell, changed)
+                see_through(run, record, scratch, launcher, tell, changed, pause_after)
                 manifest = close_record(record, manifest, run, splits, scratch)
         except KlreproError as error:
             raise type(error)(f"{label} failed. {error}\nThe log is {scratch.log}") from error
-    export = f"; its actor is in {scratch.export}" if scratch.export.exists() else ""
+    export = f"; its actor is in {scratch.export}" if scratch.export.exists() and not is_rehearsal else ""
     tell(f"{manifest.status} after {duration(manifest.seconds or 0)}{export}")
 
 

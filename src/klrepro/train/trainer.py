@@ -38,6 +38,10 @@ _STAGE_OF_TIMER = {
 }
 
 
+class Paused(Exception):
+    """verl's loop has no other way out between two steps."""
+
+
 class RecordingTrainer(WorkerChoice, EarlyMetrics, PPOTrainerSync):
     def __init__(self, config: DictConfig) -> None:
         super().__init__(config=config)
@@ -58,7 +62,8 @@ class RecordingTrainer(WorkerChoice, EarlyMetrics, PPOTrainerSync):
         if self.use_critic:
             self.role_worker_mapping[Role.Critic] = ray.remote(SeededCritic)
         if self.use_critic and self.config.klrepro.critic_ranks:
-            self.resource_pool_manager.resource_pool_spec["critic_pool"] = [self.config.klrepro.critic_ranks]
+            nodes, pools = self.config.trainer.nnodes, self.resource_pool_manager.resource_pool_spec
+            pools["critic_pool"] = [self.config.klrepro.critic_ranks // nodes] * nodes
             self.mapping[Role.Critic] = "critic_pool"
 
     def on_init_end(self) -> None:
@@ -80,6 +85,8 @@ class RecordingTrainer(WorkerChoice, EarlyMetrics, PPOTrainerSync):
         self.logger.logger["record"] = self  # one more backend of verl's tracker, which calls `log`
 
     def on_step_begin(self) -> None:
+        if 0 < self.config.klrepro.pause_after < self.global_steps:
+            raise Paused
         self.stage, self.step_began = None, time.monotonic()
         self.gpus.take()  # what is left from the last save and evaluation
         phase = phase_at(self.global_steps, self.config.klrepro.steps, self.kl)

@@ -1,0 +1,61 @@
+"""What a reviewer waits for."""
+
+import json
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import median
+
+from benchmarks.measuring import Figure, make_peers_importable, run_python, timed
+from klrepro.errors import InputError
+from klrepro.scoring.lenient import lenient_score
+
+_REPEATS = 5
+
+
+def published_answers(gsm8k: Path) -> list[tuple[str, str]]:
+    """OpenAI's 5,276 model answers, each with its gold."""
+    path = gsm8k / "example_model_solutions.jsonl"
+    if not path.exists():
+        raise InputError(f"{path} is missing. It is in the data folder of github.com/openai/grade-school-math.")
+    return [
+        (answer["solution"], row["ground_truth"].rpartition("A: ")[2])
+        for row in map(json.loads, path.read_text().splitlines())
+        for answer in row.values()
+        if isinstance(answer, dict)
+    ]
+
+
+def commands(gsm8k: Path) -> Iterator[Figure]:
+    rows = [json.dumps({"output": output, "gold": gold}) for output, gold in published_answers(gsm8k)[:100]]
+    Path("small.jsonl").write_text("\n".join(rows))
+    for arguments, limit in ((["--help"], 0.5), (["score", "small.jsonl"], 1)):
+        seconds = median(run_python("-m", "klrepro", *arguments)[0] for _ in range(_REPEATS))
+        yield Figure(f"klrepro {arguments[0]}", seconds, "s", at_most=limit)
+
+
+def lenient(gsm8k: Path) -> Iterator[Figure]:
+    make_peers_importable()
+    from math_verify import parse, verify
+
+    answers = published_answers(gsm8k)
+    ours = median(timed(lambda: [lenient_score(*answer) for answer in answers])[0] for _ in range(_REPEATS))
+    verify(parse("1"), parse("It is 1."))  # its first call compiles its patterns
+    theirs, _ = timed(lambda: [verify(parse(gold), parse(output)) for output, gold in answers])
+    rates = f"{len(answers) / ours:,.0f} against {len(answers) / theirs:,.0f} answers a second."
+    yield Figure("lenient scoring against math-verify", theirs / ours, "times as fast", at_least=30, detail=rates)
+
+
+def verify(gsm8k: Path) -> Iterator[Figure]:
+    costs = []
+    for seeds in (3, 30):
+        # In other processes: a child's peak memory starts from its parent's.
+        run_python("-m", "benchmarks.paper_records", gsm8k, "constructed", str(seeds))
+        run_python("-m", "klrepro", "report", "constructed/paper")
+        costs.append(run_python("-m", "klrepro", "verify", "constructed/paper"))
+        shutil.rmtree("constructed")
+    (seconds, memory), (more_seconds, more_memory) = costs
+    yield Figure("verify at the size of paper", seconds, "s", at_most=30)
+    yield Figure("its memory", memory, "GB", at_most=1)
+    yield Figure("at ten times the size", more_seconds / seconds, "times the time", at_most=11)
+    yield Figure("at ten times the size", more_memory / memory, "times the memory", at_most=2)

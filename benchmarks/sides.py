@@ -1,0 +1,88 @@
+"""One run of `mini` by klrepro, bare verl or TRL: python -m benchmarks.sides SIDE FOLDER SETTINGS"""
+
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from benchmarks.measuring import make_peers_importable, note_time
+from klrepro.data.models import PreparedModel, load_tokenizer, prepare_model, stop_token_ids
+from klrepro.data.prepare import prepare_data
+from klrepro.data.problems import read_splits
+from klrepro.files import write_json
+from klrepro.hardware import detect_machine
+from klrepro.paths import Folders
+from klrepro.recipe.plan import Plan, data_folder, make_plan
+from klrepro.scoring.strict import strict_score
+from klrepro.train.launch import CONFIG_FILE, driver_environment, launch_config, launch_folder
+from klrepro.train.processes import contained
+from klrepro.train.recovery import Attempt
+from klrepro.train.supervisor import train_run
+
+_SAMPLER = "trainer.v1.sampler.custom_sampler"
+
+
+def klrepro(plan: Plan, model: PreparedModel, folder: Path) -> None:
+    train_run(plan, plan.runs[0], model, Folders(folder / "results", folder / "scratch"))
+
+
+def verl(plan: Plan, model: PreparedModel, folder: Path) -> None:
+    run = plan.runs[0]
+    attempt = Attempt(0, {f"{_SAMPLER}.name": "Verls", "trainer.logger": ["console"]}, run.recipe.kl)
+    with launch_folder({"model": model.folder, "data": data_folder(run.recipe.data), "scratch": folder}) as launch:
+        write_json(launch / CONFIG_FILE, launch_config(run, attempt, _stop_ids(plan, model), launch))
+        command = [sys.executable, "-m", "benchmarks.bare_verl", str(launch)]
+        with contained(command, driver_environment(run, detect_machine(), launch), sys.stdout.buffer) as driver:
+            sys.exit(driver.wait())
+
+
+def trl(plan: Plan, model: PreparedModel, folder: Path) -> None:
+    make_peers_importable()
+    from datasets import Dataset
+    from transformers import TrainerCallback
+    from trl import GRPOConfig, GRPOTrainer
+
+    class Clock(TrainerCallback):
+        def on_step_begin(self, *_: Any, **__: Any) -> None:
+            note_time()
+
+    def reward(completions: list[Any], gold: list[str], **_: Any) -> list[float]:
+        return [float(strict_score(turns[0]["content"], one)) for turns, one in zip(completions, gold, strict=True)]
+
+    recipe = plan.recipe
+    settings = GRPOConfig(
+        output_dir=str(folder),
+        use_cpu=True,
+        bf16=False,
+        gradient_checkpointing=False,
+        max_steps=plan.runs[0].steps,
+        num_generations=recipe.grpo.samples,
+        per_device_train_batch_size=recipe.micro_batch,
+        gradient_accumulation_steps=recipe.batch_size * recipe.grpo.samples // recipe.micro_batch,
+        max_completion_length=recipe.rollout.max_response_tokens,
+        generation_kwargs={"eos_token_id": _stop_ids(plan, model)},
+        learning_rate=recipe.actor.lr,
+        beta=recipe.kl.coef,
+        save_strategy="no",
+        report_to="none",
+    )
+    problems = read_splits(data_folder(recipe.data))["train"]
+    rows = Dataset.from_list([{"prompt": problem.messages, "gold": problem.gold} for problem in problems])
+    GRPOTrainer(str(model.folder), reward, settings, rows, callbacks=[Clock()]).train()
+
+
+def _stop_ids(plan: Plan, model: PreparedModel) -> list[int]:
+    return stop_token_ids(model.folder, load_tokenizer(model.folder), plan.recipe.model.stop_tokens)
+
+
+def main(side: str, folder: Path, settings: dict[str, Any]) -> None:
+    os.environ["BENCHMARK_TIMES"] = str(folder / "times.txt")
+    clock = {f"verl.{_SAMPLER}.path": "pkg://benchmarks.clock", f"verl.{_SAMPLER}.name": "Ours"}
+    plan = make_plan("mini", settings | clock)
+    prepare_data(plan.recipe.data, data_folder(plan.recipe.data), None)
+    {"klrepro": klrepro, "verl": verl, "trl": trl}[side](plan, prepare_model(plan.recipe.model, print), folder)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], Path(sys.argv[2]), json.loads(sys.argv[3]))

@@ -1,0 +1,119 @@
+"""Before Snakemake runs any job: chooses the study, refuses what cannot run, and says what will and at what cost."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from klrepro.allocation import Allocation
+from klrepro.data.gsm8k import find_file
+from klrepro.data.models import check_folder
+from klrepro.errors import InputError
+from klrepro.hardware import Machine, detect_machine
+from klrepro.prerequisites import require_software
+from klrepro.recipe.choice import choose_study
+from klrepro.recipe.estimate import scratch_gb
+from klrepro.recipe.footprint import Footprint
+from klrepro.recipe.model_shape import shape_of
+from klrepro.recipe.plan import make_plan
+from klrepro.record.store import RunRecord, find_records
+from klrepro.request import Request, read_request
+from klrepro.room import check_disk, check_memory
+from klrepro.scheduling import SCHEDULER_PID, Invocation
+from klrepro.share.client import HOW_TO_LOG_IN
+from klrepro.terminal import errors_as_messages, say
+from klrepro.train.opening import check_same_recipe
+from klrepro.workflow import Workflow, plan_workflow
+
+_READ_AS_A_PATTERN = re.compile(r"[*?\[\]$]|::")
+
+
+def open_workflow(config: Mapping[str, Any], invocation: Invocation) -> tuple[Workflow, Allocation]:
+    with errors_as_messages():
+        if invocation.is_inside_a_job:  # Snakemake reads the Snakefile again there
+            os.environ[SCHEDULER_PID] = str(os.getpid())
+            workflow = plan_workflow(config)
+            return workflow, Allocation(workflow.plan.recipe.hardware, None)
+        request, machine = read_request(config), detect_machine()
+        study, reason = _choose(request, machine, invocation)
+        workflow = plan_workflow({**config, "study": study})
+        hardware = workflow.plan.recipe.hardware
+        at_once = None if invocation.submits_jobs else 1 if request.cluster else machine.runs_at_once(hardware)
+        _check_placement(workflow, request, invocation)
+        _check_inputs(workflow)
+        _check_earlier_runs(workflow, request)
+        _check_room(workflow, machine, at_once)
+        for run in workflow.unfinished_runs:
+            workflow.run_marker(run.arm, run.seed).unlink(missing_ok=True)
+        _announce(workflow, reason, machine)
+        return workflow, Allocation(hardware, at_once)
+
+
+def _choose(request: Request, machine: Machine, invocation: Invocation) -> tuple[str, str]:
+    if not invocation.submits_jobs:
+        return choose_study(request.study, request.settings, machine)
+    if request.study is None:
+        raise InputError("The jobs will run on other machines, so name the study, as in --config study=paper.")
+    return request.study, "Each run is a job of the scheduler, and checks its node when it starts."
+
+
+def _check_placement(workflow: Workflow, request: Request, invocation: Invocation) -> None:
+    nodes, scratch = workflow.plan.recipe.hardware.nodes, workflow.folders.scratch.resolve()
+    if nodes > 1 and not request.cluster:
+        raise InputError(f"hardware.nodes={nodes} takes a Ray cluster. Start one, and pass ray=HOST:PORT.")
+    if request.cluster and invocation.submits_jobs:
+        raise InputError("ray= cannot go with a scheduler's profile. Start Ray inside one allocation, and run there.")
+    if request.cluster and (found := _READ_AS_A_PATTERN.search(str(scratch))):
+        raise InputError(f"On a cluster, verl would misread the '{found[0]}' in {scratch}. Pass another scratch=DIR.")
+
+
+def _check_room(workflow: Workflow, machine: Machine, at_once: int | None) -> None:
+    """As far as it is known before the model is here. Each run checks again when it starts."""
+    runs, shape = workflow.unfinished_runs, shape_of(workflow.plan.recipe.model)
+    if not (runs and shape):
+        return
+    scratch, like = workflow.folders.scratch, {run.arm: run for run in reversed(runs)}
+    needed = scratch_gb([like[run.arm] for run in runs], shape, at_once or 1)
+    begun = [
+        workflow.folders.rehearsals(workflow.plan.folder),
+        *(scratch / workflow.plan.folder / r.folder for r in runs),
+    ]
+    check_disk(scratch, needed, begun)
+    for run in like.values() if at_once else ():
+        check_memory(Footprint(run.recipe, run.verl, shape), machine)
+
+
+def _check_inputs(workflow: Workflow) -> None:
+    recipe = workflow.plan.recipe
+    if recipe.data.name == "gsm8k" and workflow.folders.gsm8k:
+        for split in ("train", "test"):
+            find_file(workflow.folders.gsm8k, split)
+    if folder := recipe.model.local_folder():
+        check_folder(folder)
+    require_software(recipe)
+
+
+def _check_earlier_runs(workflow: Workflow, request: Request) -> None:
+    """The report takes in every run in the folder, so each must have the recipe that is asked for now."""
+    planned = {(run.arm, run.seed): run for run in workflow.plan.runs}
+    for record in filter(RunRecord.has_progress, find_records(workflow.results)):
+        old = record.read_manifest()
+        same_run = request.settings | {"arms": [old.arm], "first_seed": old.seed, "seeds": 1}
+        check_same_recipe(record, planned.get((old.arm, old.seed)) or make_plan(workflow.plan.study, same_run).runs[0])
+
+
+def _announce(workflow: Workflow, reason: str, machine: Machine) -> None:
+    plan = workflow.plan
+    finished = len(plan.runs) - len(workflow.unfinished_runs)
+    say(f"{plan.title}.\n{reason}")
+    if workflow.folders.gsm8k and plan.recipe.data.name != "gsm8k":
+        say("This study does not read gsm8k=. The smallest that does is study=pilot.")
+    for arm, obstacle in plan.not_run.items():
+        say(f"Not run: {arm}. {obstacle}")
+    if read_request(workflow.config).logs_live and not workflow.live_target():
+        say(f"Nothing is sent to W&B, since there is no login. {HOW_TO_LOG_IN}")
+    say(f"{finished} of {len(plan.runs)} runs are finished. Results go to {workflow.results}.")
+    if finished < len(plan.runs):
+        say(workflow.cost_of_the_rest(machine))
+    if workflow.pending_rehearsals:
+        say("First each arm is rehearsed at full size: two steps, a save, a resume, an export and an evaluation.")

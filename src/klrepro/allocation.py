@@ -1,0 +1,39 @@
+"""What a job that trains or generates asks of Snakemake, and through it of Slurm."""
+
+import math
+from dataclasses import dataclass, replace
+
+from klrepro.recipe.schema import Hardware
+
+SLOTS = "run_slots"
+
+_CORES_A_GPU = 4
+_CORES_WITHOUT_GPUS = 2
+_MEMORY_MARGIN = 1.25  # the recipe's figure is the least that a machine must have
+_MINUTES = 8 * 60  # a run that needs more is submitted again, and continues from its checkpoint
+
+
+@dataclass(frozen=True)
+class Allocation:
+    hardware: Hardware
+    at_once: int | None
+    """How many runs this machine holds side by side. None when a scheduler places them."""
+
+    def threads(self, cores: int) -> int:
+        return max(1, cores // self.at_once) if self.at_once else self._cores
+
+    @property
+    def resources(self) -> dict[str, int]:
+        if self.at_once:
+            return {SLOTS: 1}
+        memory = math.ceil(self.hardware.host_memory_gb * _MEMORY_MARGIN * 1e9 / 2**20)
+        gpus = {"gpu": self.hardware.ranks} if self.hardware.device == "cuda" else {}
+        return {"nodes": 1, "cpus_per_task": self._cores, "mem_mb": memory, "runtime": _MINUTES, **gpus}
+
+    @property
+    def for_evaluation(self) -> "Allocation":
+        return replace(self, hardware=self.hardware.model_copy(update={"ranks": 1}))
+
+    @property
+    def _cores(self) -> int:
+        return _CORES_A_GPU * self.hardware.ranks if self.hardware.device == "cuda" else _CORES_WITHOUT_GPUS

@@ -1,0 +1,50 @@
+"""Whether this machine has the disk, the memory and the shared memory for a run."""
+
+import contextlib
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+
+from klrepro.errors import InputError
+from klrepro.hardware import Machine
+from klrepro.recipe.footprint import Footprint
+
+SHARED_MEMORY = Path("/dev/shm")
+
+_SHARED_GB_A_GPU = 1  # our rule of thumb for NCCL's and vLLM's buffers; a container's default is 0.064 in all
+
+
+def check_disk(scratch: Path, needed_gb: float, begun: Iterable[Path] = ()) -> None:
+    """What lies in the folders of runs that have `begun` is part of the need."""
+    needed_gb -= sum(map(_bytes_in, begun)) / 1e9
+    existing = next(path for path in (scratch, *scratch.absolute().parents) if path.exists())
+    if (free_gb := shutil.disk_usage(existing).free / 1e9) < needed_gb:
+        raise InputError(
+            f"Checkpoints and exports need {needed_gb:,.1f} GB more, and the disk of {scratch} has {free_gb:,.1f} GB "
+            "free. Make room, or pass scratch=DIR on a larger disk."
+        )
+
+
+def check_memory(footprint: Footprint, machine: Machine) -> None:
+    hardware = footprint.recipe.hardware
+    if footprint.host > machine.memory_gb:
+        raise InputError(
+            f"model.name={footprint.recipe.model.name} keeps {footprint.host:.0f} GB of weights and optimizer state in "
+            f"host memory, and this machine has {machine.memory_gb:.0f} GB. Use a smaller model or a larger machine."
+        )
+    if hardware.device == "cuda":
+        needed_gb = _SHARED_GB_A_GPU * hardware.ranks_per_node
+        free_gb = shutil.disk_usage(SHARED_MEMORY).free / 1e9 if SHARED_MEMORY.is_dir() else 0
+        if free_gb < needed_gb:
+            raise InputError(
+                f"hardware.ranks={hardware.ranks} needs {needed_gb} GB of shared memory, and {SHARED_MEMORY} has "
+                f"{free_gb:.2f} GB free. Enlarge it; for a container, pass --shm-size={2 * needed_gb}g or --ipc=host."
+            )
+
+
+def _bytes_in(folder: Path) -> int:
+    total = 0
+    for path in folder.rglob("*"):
+        with contextlib.suppress(OSError):  # a run may be freeing it
+            total += path.lstat().st_size
+    return total

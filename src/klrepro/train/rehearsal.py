@@ -1,0 +1,59 @@
+"""Takes an arm through all that a run does, at full size but for two steps, before hours are spent on it."""
+
+import shutil
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from klrepro.data.models import PreparedModel
+from klrepro.evaluate.in_study import reevaluate_export
+from klrepro.files import digest_of_value
+from klrepro.paths import Folders
+from klrepro.recipe.plan import Plan, Run
+from klrepro.record.store import RunRecord
+from klrepro.terminal import say
+from klrepro.train.scratch import Scratch
+from klrepro.train.supervisor import train_run
+
+_STEPS = 2
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    """All of it stays under scratch: it is no result."""
+
+    plan: Plan
+    arm: str
+    folders: Folders
+
+    @cached_property
+    def run(self) -> Run:
+        whole = next(run for run in self.plan.runs if run.arm == self.arm)
+        recipe, steps = whole.recipe, min(_STEPS, whole.steps)
+        changed = {
+            "guard": recipe.guard.model_copy(update={"mode": "observe"}),
+            "running": recipe.running.model_copy(update={"keep_checkpoints": False, "profile_steps": []}),
+            "verl": recipe.verl | {"trainer.total_training_steps": steps, "trainer.save_freq": 1},
+        }
+        return replace(whole, recipe=recipe.model_copy(update=changed))
+
+    @property
+    def folder(self) -> Path:
+        recipe = self.run.recipe.model_dump(exclude={"running"})
+        return self.folders.rehearsals(self.plan.folder) / f"{self.arm}-{digest_of_value(recipe)[:12]}"
+
+    @property
+    def marker(self) -> Path:
+        return self.folder / ".done"
+
+    def perform(self, model: PreparedModel, cluster: str | None) -> None:
+        run, plan = self.run, replace(self.plan, runs=[self.run])
+        own = replace(self.folders, results=self.folder / "results", scratch=self.folder / "scratch")
+        train_run(plan, run, model, own, cluster=cluster, is_rehearsal=True)
+        reevaluate_export(plan, run, own)
+        record = RunRecord(own.results / plan.folder / run.folder)
+        export = Scratch(own.scratch / plan.folder / run.folder / record.read_manifest().run_id).export
+        shutil.rmtree(export, ignore_errors=True)
+        start = record.history().of("evaluation")[0]["strict"]
+        scores = f"{start['test']:.1%} on test and {start['dev']:.1%} on dev"
+        say(f"rehearsal of {self.arm}  passed. The starting model scores {scores}, strictly.")

@@ -1,0 +1,37 @@
+"""Takes the place of a run on GPUs: notes the cards that its driver would get, and holds them until others have too."""
+
+import json
+import os
+import time
+from pathlib import Path
+
+from wrapt import when_imported
+
+NOTES = Path(os.environ["KLREPRO_TEST_FOLDER"], "notes.jsonl")
+
+
+def note(**facts):
+    with NOTES.open("a") as notes:
+        notes.write(json.dumps({"cards": facts}) + "\n")
+
+
+@when_imported("klrepro.prerequisites")
+def without_vllm(module):
+    module.require_software = lambda recipe: None
+
+
+@when_imported("klrepro.train.supervisor")
+def without_training(module):
+    from klrepro.train.launch import driver_environment
+
+    def hold_the_cards(run, record, scratch, launcher, *_):
+        cards = driver_environment(run, launcher.machine, scratch.folder)["CUDA_VISIBLE_DEVICES"]
+        note(taken=cards, seed=run.seed)
+        deadline = time.monotonic() + 300
+        while NOTES.read_text().count("taken") < int(os.environ["KLREPRO_TEST_STAND_IN"]):
+            assert time.monotonic() < deadline
+            time.sleep(0.2)
+        note(freed=cards)
+        os._exit(0)
+
+    module.check_start, module.see_through = lambda *_: [0], hold_the_cards

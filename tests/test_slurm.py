@@ -1,0 +1,108 @@
+"""`mini` through profiles/slurm, on a one-node Slurm on loopback. Needs root, slurmctld, slurmd and munge."""
+
+import contextlib
+import os
+import re
+import secrets
+import shutil
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+import pytest
+
+from klrepro.verify.study import verify_study
+from workspace import ROOT, SMALL, write_program
+
+PROFILE = ["--profile", str(ROOT / "profiles/slurm")]
+# This Slurm keeps no accounts, and its queue is short.
+WITHOUT_ACCOUNTING = [
+    "--slurm-status-command=squeue",
+    "--slurm-init-seconds-before-status-checks=5",
+]
+
+CONFIGURATION = """
+ClusterName=test
+SlurmctldHost={host}(127.0.0.1)
+SlurmUser=root
+AuthInfo=socket={folder}/munge.socket,cred_expire=20
+CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
+StateSaveLocation={folder}/state
+SlurmdSpoolDir={folder}/spool
+SlurmctldPidFile={folder}/slurmctld.pid
+SlurmdPidFile={folder}/slurmd.pid
+ProctrackType=proctrack/linuxproc
+SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU_Memory
+SlurmdParameters=config_overrides
+MinJobAge=3600
+KillWait=10
+NodeName={host} NodeAddr=127.0.0.1 CPUs=2 RealMemory=16000
+PartitionName=main Nodes=ALL Default=YES State=UP
+"""
+
+
+@pytest.fixture
+def slurm(workspace, only_loopback):
+    """Yields a function that runs one of Slurm's commands."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as name, contextlib.ExitStack() as daemons:
+        folder = Path(name)
+        folder.chmod(0o755)
+        (folder / "slurm.conf").write_text(CONFIGURATION.format(folder=folder, host=os.uname().nodename.split(".")[0]))
+        (folder / "key").write_bytes(secrets.token_bytes(128))
+        (folder / "key").chmod(0o600)
+        workspace.environment["SLURM_CONF"] = str(folder / "slurm.conf")
+        # The executor clears SLURM_CONF inside a job. A real cluster has its file in the default place.
+        write_program(folder / "bin/srun", f'SLURM_CONF={folder}/slurm.conf exec {shutil.which("srun")} "$@"')
+        workspace.environment["PATH"] = f"{folder / 'bin'}{os.pathsep}{os.environ['PATH']}"
+
+        def command(*words):
+            return subprocess.run(words, env=workspace.environment, capture_output=True, text=True).stdout.strip()
+
+        files = {"socket": "munge.socket", "key-file": "key", "pid-file": "munge.pid", "seed-file": "seed"}
+        munged = ["munged", "--foreground", *(f"--{option}={folder / file}" for option, file in files.items())]
+        for daemon in (munged, ["slurmctld", "-D"], ["slurmd", "-D"]):
+            process = daemons.enter_context(subprocess.Popen(daemon, env=workspace.environment))
+            daemons.callback(process.terminate)
+            time.sleep(1)
+        daemons.callback(command, "scancel", "--partition=main")
+        deadline = time.monotonic() + 120
+        while command("sinfo", "--noheader", "--format=%T") != "idle":
+            assert time.monotonic() < deadline
+            time.sleep(1)
+        yield command
+
+
+@pytest.mark.cluster
+def test_a_requeued_job_and_a_cancelled_one_resume_from_their_checkpoints(workspace, slurm):
+    actions = [("scontrol", "requeue"), ("scancel",)]
+
+    def interrupt_the_job(_):
+        slurm(*actions.pop(0), slurm("squeue", "--noheader", "--states=RUNNING", "--format=%i"))
+
+    workspace.plan_faults(["SIGTERM in a step", 3], ["SIGTERM in a step", 5])
+    config, flags = ("study=mini", "arms=kl_ppo", f"set=epochs=3 {SMALL}"), [*WITHOUT_ACCOUNTING, *PROFILE]
+    outcome = workspace.reproduce(*config, flags=flags, on_signal_request=interrupt_the_job)
+    assert outcome.exit_code == 0, outcome.output
+    record = workspace.record("mini/kl_ppo/seed-1")
+    assert [event["step"] for event in record.history().of("restart")] == [2, 4]
+    assert [step["step"] for step in record.steps()] == [1, 2, 3, 4, 5, 6]
+    jobs = slurm("squeue", "--noheader", "--states=all", "--sort=i", "--Format=State,RestartCnt,NumCPUs")
+    assert [line.split() for line in jobs.splitlines()] == [["CANCELLED", "1", "2"], *[["COMPLETED", "0", "2"]] * 2]
+    assert verify_study(workspace.folder / "results/mini").faults == []
+
+
+def test_a_login_node_without_gpus_asks_for_those_of_the_recipe(workspace):
+    outcome = workspace.reproduce(flags=[*PROFILE, "--dry-run"])
+    assert (outcome.exit_code, "name the study" in outcome.output) == (2, True)
+    on_gpus = (
+        "set=hardware.device=cuda hardware.gpu_memory_gb=80 hardware.ranks=8 hardware.host_memory_gb=170 micro_batch=2"
+    )
+    script = "import sys, klrepro.prerequisites as p, snakemake.cli as c; p.require_software = id; c.main(sys.argv[1:])"
+    command = [workspace.python, "-c", script, "--snakefile", ROOT / "Snakefile", "--workflow-profile=none", *PROFILE]
+    command += ["--dry-run", "reproduce", "--config", "study=mini", "arms=kl_ppo", on_gpus]
+    done = subprocess.run(command, cwd=workspace.folder, env=workspace.environment, capture_output=True, text=True)
+    asked = dict(re.findall(r"^rule (\w+):\n(?:    .*\n)*?    resources: (.*)", done.stdout, re.MULTILINE))
+    for rule, gpus in (("rehearse", 8), ("train", 8), ("evaluate", 1)):
+        assert {f"gpu={gpus}", f"cpus_per_task={4 * gpus}", "nodes=1"} <= set(asked[rule].split(", ")), done.stdout
