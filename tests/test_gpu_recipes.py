@@ -213,7 +213,8 @@ def test_vllm_accepts_the_sampling_settings(run, config, server, tokenizer, temp
         rollout, client = config.actor_rollout_ref.rollout, SimpleNamespace(generate=forward)
         loop = StoppingAgentLoop(DictConfigWrap(config), client, tokenizer, None, None, DictConfigWrap(config.data))
         sampling = {"temperature": temperature, "top_p": rollout.top_p, "top_k": rollout.top_k, "logprobs": True}
-        return await loop.run(sampling, raw_prompt=[{"role": "user", "content": "1+1?"}])
+        row = {"raw_prompt": [{"role": "user", "content": "1+1?"}], "reward_model": {"ground_truth": "2"}}
+        return await loop.run(sampling, **row)
 
     server.engine = SimpleNamespace(generate=answer)
     if reason == "abort":
@@ -256,6 +257,12 @@ print(ray.get(ray.remote(lambda: ray.get_runtime_context().get_job_id()).remote(
         done = subprocess.run([sys.executable, "-c", script, folder], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return re.search(r"^[0-9a-f]{8}$", done.stdout, re.MULTILINE)[0]
+
+
+def test_a_users_reward_settings_are_left_to_verls_reward_workers(tmp_path, tokenizer):
+    (run,) = make_plan("paper", {"arms": "grpo", "seeds": 1, "verl.reward.custom_reward_function.name": "mine"}).runs
+    assert not config_for(run, tmp_path / "theirs", tokenizer).klrepro.rewards_in_loop
+    assert config_for(GPU_RUNS["paper-grpo"], tmp_path / "ours", tokenizer).klrepro.rewards_in_loop
 
 
 def test_a_gpu_run_takes_only_cards_that_fit_and_loads_no_cpu_plug_in(tmp_path, monkeypatch):

@@ -1,7 +1,7 @@
 """Batched generation with a transformers model.
 
-It differs from `generate` in two ways: finished rows leave the batch, and each row has its own random stream,
-so an answer does not depend on which other requests happened to arrive with it.
+It differs from `generate` in three ways: a prompt is read once for all its samples, finished rows leave the batch,
+and each row has its own random stream, so an answer does not depend on which other requests arrived with it.
 """
 
 from collections.abc import Collection, Sequence
@@ -36,9 +36,9 @@ class Completion:
 def decode(
     model: Any, prompts: Sequence[Sequence[int]], sampling: Sampling, seeds: Sequence[Sequence[int]] | None = None
 ) -> list[Completion]:
-    width = max(map(len, prompts))
-    tokens = torch.tensor([[0] * (width - len(prompt)) + list(prompt) for prompt in prompts])
-    mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
+    width, distinct = max(map(len, prompts)), list(dict.fromkeys(map(tuple, prompts)))
+    tokens = torch.tensor([[0] * (width - len(prompt)) + list(prompt) for prompt in distinct])
+    mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in distinct])
     positions = (mask.cumsum(-1) - 1).clamp(min=0)
     streams = [np.random.default_rng(seed) for seed in seeds or [[row] for row in range(len(prompts))]]
     completions = [Completion() for _ in prompts]
@@ -49,6 +49,10 @@ def decode(
             tokens, attention_mask=mask, position_ids=positions, past_key_values=cache, use_cache=True, logits_to_keep=1
         )
         log_probs = _log_probs(output.logits[:, -1].float(), sampling)
+        if len(log_probs) < len(rows):  # only after the prompts, each of which was read once for all its samples
+            copies = torch.tensor([distinct.index(tuple(prompt)) for prompt in prompts])
+            cache.batch_select_indices(copies)
+            log_probs, mask, positions = log_probs[copies], mask[copies], positions[copies]
         chosen = _draw(log_probs, [streams[row] for row in rows]) if sampling.temperature else log_probs.argmax(-1)
         chosen_log_probs = log_probs.gather(-1, chosen[:, None])[:, 0]
 

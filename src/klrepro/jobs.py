@@ -121,6 +121,8 @@ def main() -> None:
     parser.add_argument("job", choices=_JOBS)
     parser.add_argument("arguments", nargs="*")
     options = parser.parse_args()
+    # By default torch's idle threads spin for so long that, beside other work, a small model takes ten times the time.
+    os.environ.setdefault("GOMP_SPINCOUNT", "5000")
     quiet_hub(progress_bars=options.job == "model")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if scheduler := os.environ.get(SCHEDULER_PID, ""):  # after kill -9 of Snakemake alone, a job would go on unseen

@@ -4,6 +4,7 @@ The tested command's folder holds faults.json, a list of [fault, step]. They str
 """
 
 import errno
+import fcntl
 import json
 import os
 import time
@@ -25,12 +26,14 @@ def current_step():
 
 def strikes(fault):
     path = FOLDER / "faults.json"
-    faults = json.loads(path.read_text()) if path.exists() else []
-    if os.environ.get("RANK", "0") != "0" or faults[:1] != [[fault, current_step()]]:
-        return False
-    path.with_suffix(".new").write_text(json.dumps(faults[1:]))
-    path.with_suffix(".new").replace(path)
-    return True
+    with path.with_suffix(".lock").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        faults = json.loads(path.read_text()) if path.exists() else []
+        if os.environ.get("RANK", "0") != "0" or not faults or faults[0] != [fault, current_step()]:
+            return False
+        path.with_suffix(".new").write_text(json.dumps(faults[1:]))
+        path.with_suffix(".new").replace(path)
+        return True
 
 
 def wait_for_a_signal(place):
@@ -81,7 +84,7 @@ def watch_rollouts(module):
         if strikes("dead worker"):
             os._exit(1)
         if row["data_source"] == "train":
-            note(problem=[os.getpid(), current_step(), row["extra_info"]["id"]])
+            note(problem=[loop.config.klrepro.folder, current_step(), row["extra_info"]["id"]])
         return await run(loop, sampling_params, **row)
 
     module.StoppingAgentLoop.run = noting_problem

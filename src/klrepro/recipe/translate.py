@@ -171,6 +171,8 @@ def _plug_ins(recipe: Recipe) -> Settings:
         **(profiling if recipe.running.profile_steps else {}),
         "reward.custom_reward_function.path": "pkg://klrepro.train.reward",
         "reward.custom_reward_function.name": "strict_reward",
+        "data.custom_cls.path": "pkg://klrepro.train.dataset",
+        "data.custom_cls.name": "LeanDataset",
         f"{ROLLOUT}.agent.default_agent_loop": AGENT_LOOP,
         "trainer.v1.sampler.custom_sampler.path": "pkg://klrepro.train.replay",
         "trainer.v1.sampler.custom_sampler.name": "WholeBatchBuffer",
@@ -199,8 +201,8 @@ def _on_cpu(recipe: Recipe) -> Settings:
         **{f"+{engine}.mixed_precision": {"param_dtype": "fp32"} for engine in engines(recipe)},
         **{f"+{model}.override_config.attn_implementation": "sdpa" for model in MODELS},
         **{f"{model}.enable_gradient_checkpointing": False for model in MODELS},
-        # Each of these is a process that imports torch; verl starts eight of each.
-        f"{ROLLOUT}.agent.num_workers": 1,
+        # Each of these is a process, and verl starts eight of each. The agent loops' work is half of a small step.
+        f"{ROLLOUT}.agent.num_workers": 2,
         "reward.num_workers": 1,
         "transfer_queue.backend.SimpleStorage.num_data_storage_units": 1,
     }

@@ -5,12 +5,21 @@ from typing import Any
 
 from verl.experimental.agent_loop.single_turn_agent_loop import SingleTurnAgentLoop
 
+from klrepro.train.reward import strict_reward
+
+_MULTIMODAL = ("multi_modal_data", "mm_processor_kwargs", "mm_processor_output")
+
 
 class StoppingAgentLoop(SingleTurnAgentLoop):
     async def run(self, sampling_params: dict[str, Any], **kwargs: Any) -> Any:
         stop_ids = list(self.config.klrepro.stop_token_ids)
         output = await super().run(sampling_params | {"stop_token_ids": stop_ids}, **kwargs)
         output.extra_fields["finish_reason"] = finish_reason(output.response_ids, stop_ids, self.response_length)
+        if self.config.klrepro.rewards_in_loop:  # verl then skips a round trip to its reward workers
+            text = self.tokenizer.decode(output.response_ids, skip_special_tokens=True)
+            output.reward_score = await strict_reward(text, kwargs["reward_model"]["ground_truth"])
+            output.extra_fields["reward_extra_info"] = {"acc": output.reward_score}
+        output.model_fields_set.difference_update(_MULTIMODAL)  # or verl stores them, empty, with every sample
         return output
 
 

@@ -22,6 +22,7 @@ _PRELOADED = (
     "transfer_queue",
 )
 _STREAMS = (0, 1, 2)
+_OBJECTS_BETWEEN_COLLECTIONS = 10_000  # Python's 700 would collect several times for each sample
 
 
 def start_fork_server(address: str) -> list[str]:
@@ -33,6 +34,7 @@ def start_fork_server(address: str) -> list[str]:
     for module in _PRELOADED:
         importlib.import_module(module)
     gc.freeze()  # or every full collection in a worker walks, and so copies, a million objects
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     gc.enable()
     with socket.create_server(address, family=socket.AF_UNIX) as server:
         if os.fork() == 0:

@@ -68,6 +68,7 @@ def launch_config(
         "gpus": list(gpus),
         "hardware": run.recipe.hardware.model_dump(),
         "cluster": cluster,
+        "rewards_in_loop": not any(key.lstrip("+").startswith("reward.") for key in run.recipe.verl),
         "pause_after": attempt.pause_after,
     }
     settings = {
@@ -134,6 +135,7 @@ def _cpu_variables() -> dict[str, str]:
         "VERL_USE_EXTERNAL_MODULES": ",".join(plug_ins),
         "VERL_DISABLE_FLASH_ATTN_CE": "1",  # where flash-attn is installed, verl would call its GPU kernel
         "TQ_NUM_THREADS": "1",
+        "TOKENIZERS_PARALLELISM": "false",
     }
 
 

@@ -30,6 +30,8 @@ def isolation_environment(folder: Path) -> dict[str, str]:
         "RAY_AUTH_TOKEN_PATH": str(folder / "token"),
         "RAY_enable_worker_prestart": "false",  # or Ray starts a process for every logical CPU
         "RAY_prestart_worker_first_driver": "false",
+        "RAY_task_events_report_interval_ms": "0",  # these two feed only the dashboard, at a cost for every call
+        "RAY_enable_metrics_collection": "false",
         "GLOO_SOCKET_IFNAME": "lo",
         "NCCL_SOCKET_IFNAME": "lo",
         "DIST_INIT_METHOD": f"file://{folder}/rendezvous",  # torch's default store listens on every interface

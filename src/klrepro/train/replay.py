@@ -9,7 +9,7 @@ from verl.trainer.ppo.v1.replay_buffer import ReplayBuffer
 from klrepro.errors import KlreproError
 from klrepro.train.verl_private import Polling
 
-POLL_SECONDS = 0.2  # verl's 2 s would be a large part of a small model's step
+POLL_SECONDS = 0.1  # verl's 2 s would be a large part of a small model's step
 
 
 class WholeBatchBuffer(Polling, ReplayBuffer):
