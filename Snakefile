@@ -16,8 +16,7 @@ if invocation.only_reviews:
 else:
     study, allocation = open_workflow(config, invocation)
     jobs = study.jobs
-    if allocation.at_once:
-        workflow.register_resource(SLOTS, allocation.at_once)
+    workflow.register_resource(SLOTS, allocation.at_once)
 
     rule reproduce:
         input:

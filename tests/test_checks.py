@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from klrepro import room
+from klrepro.admission import open_workflow
 from klrepro.data.generated import generate_splits
 from klrepro.data.models import PreparedModel
 from klrepro.errors import InputError
@@ -17,6 +18,7 @@ from klrepro.recipe.load import parse_settings
 from klrepro.recipe.model_shape import KNOWN_SHAPES, read_shape
 from klrepro.recipe.plan import make_plan
 from klrepro.recipe.schema import Hardware
+from klrepro.scheduling import Invocation
 from klrepro.train.cluster_ray import check_resources
 from klrepro.train.preflight import check_start
 
@@ -45,6 +47,7 @@ def first_run(study, settings=""):
         ("verl.custom_reward_function.path=a.py", "Set verl.reward.custom_reward_function.path instead."),
         ("verl.critic.ppo_micro_batch_size_per_gpu=4", "Set critic.max_tokens instead."),
         (f"+{ROLLOUT}.stop_token_ids=[1]", "Set model.stop_tokens instead."),
+        ("verl.ray_kwargs.ray_init.num_cpus=8", "Set --config ray=HOST:PORT"),
         ("+verl.algorithm.kl_coef=0.1", "Did you mean 'verl.algorithm.kl_ctrl.kl_coef'?"),
         ("+verl.trainer.train_batch_size=8", "Did you mean 'verl.data.train_batch_size'?"),
         ("+verl.trainer.made_up=1", "Nothing in verl reads verl.trainer.made_up."),
@@ -125,6 +128,19 @@ def test_disk_counts_what_a_run_has_already_written(start, tmp_path, monkeypatch
     (tmp_path / "run").mkdir()
     (tmp_path / "run/checkpoint").write_bytes(bytes(6_000_000))
     assert start()
+
+
+@pytest.mark.parametrize(("free_gb", "at_once"), [(10_000, 9), (900, 2), (510, 1), (500, None)])
+def test_no_more_jobs_are_submitted_than_the_disk_holds(tmp_path, monkeypatch, free_gb, at_once):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=free_gb * 1e9))
+    monkeypatch.setattr("klrepro.admission.require_software", lambda recipe: None)
+    to_slurm = Invocation(targets=(), submits_jobs=True, max_jobs=16, is_inside_a_job=False)
+    if at_once:
+        assert open_workflow({"study": "paper"}, to_slurm)[1].at_once == at_once
+    else:
+        with pytest.raises(SystemExit, match="2"):
+            open_workflow({"study": "paper"}, to_slurm)
 
 
 def test_host_memory_and_shared_memory(monkeypatch):

@@ -249,7 +249,7 @@ def job_id_in_a_worker(run):
     script = """
 import pathlib, sys, ray
 from klrepro.train.local_ray import start_local_ray
-start_local_ray(pathlib.Path(sys.argv[1]), 0, {"env_vars": {}}, [sys.executable])
+start_local_ray(pathlib.Path(sys.argv[1]), 0, {"env_vars": {}})
 print(ray.get(ray.remote(lambda: ray.get_runtime_context().get_job_id()).remote()))
 """
     with launch_folder({}) as folder:

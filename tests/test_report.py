@@ -140,7 +140,7 @@ def test_departures_and_the_command_follow_the_record(tmp_path):
         "collapse",
         "no_kl_lr_x10",
         3,
-        settings=f"{SMALL} actor.lr=2e-5 kl.target=0.5 +verl.ray_kwargs.ray_init.b=[1,2]",
+        settings=f"{SMALL} actor.lr=2e-5 kl.target=0.5 +verl.data.mm_processor_kwargs.b=[1,2]",
     )
     report = report_of(tmp_path / "collapse")[0]
     rows = {row[0]: row[1:3] for row in section(report, "Departures from the post").tables[0].rows}
@@ -152,7 +152,7 @@ def test_departures_and_the_command_follow_the_record(tmp_path):
     assert "kl.coef" not in rows
     request = read_request(dict(word.split("=", 1) for word in shlex.split(section(report, "Provenance").command)[6:]))
     assert (request.study, request.settings["arms"], request.settings["first_seed"]) == ("collapse", "no_kl_lr_x10", 3)
-    assert (request.settings["actor.lr"], request.settings["+verl.ray_kwargs.ray_init.b"]) == (2e-5, [1, 2])
+    assert (request.settings["actor.lr"], request.settings["+verl.data.mm_processor_kwargs.b"]) == (2e-5, [1, 2])
 
 
 @pytest.mark.parametrize(("revision", "is_shown"), [("1", True), ("other problems", False)])

@@ -12,7 +12,7 @@ from klrepro.errors import InputError
 from klrepro.hardware import Machine, detect_machine
 from klrepro.prerequisites import require_software
 from klrepro.recipe.choice import choose_study
-from klrepro.recipe.estimate import scratch_gb
+from klrepro.recipe.estimate import one_of_each_arm, scratch_gb
 from klrepro.recipe.footprint import Footprint
 from klrepro.recipe.model_shape import shape_of
 from klrepro.recipe.plan import make_plan
@@ -33,20 +33,22 @@ def open_workflow(config: Mapping[str, Any], invocation: Invocation) -> tuple[Wo
         if invocation.is_inside_a_job:  # Snakemake reads the Snakefile again there
             os.environ[SCHEDULER_PID] = str(os.getpid())
             workflow = plan_workflow(config)
-            return workflow, Allocation(workflow.plan.recipe.hardware, None)
+            return workflow, Allocation(workflow.plan.recipe.hardware, 1, is_submitted=True)
         request, machine = read_request(config), detect_machine()
         study, reason = _choose(request, machine, invocation)
         workflow = plan_workflow({**config, "study": study})
         hardware = workflow.plan.recipe.hardware
-        at_once = None if invocation.submits_jobs else 1 if request.cluster else machine.runs_at_once(hardware)
         _check_placement(workflow, request, invocation)
         _check_inputs(workflow)
         _check_earlier_runs(workflow, request)
-        _check_room(workflow, machine, at_once)
+        if not invocation.submits_jobs:
+            _check_memory(workflow, machine)
+        here = 1 if request.cluster else machine.runs_at_once(hardware)
+        at_once = _fit_to_disk(workflow, invocation.max_jobs if invocation.submits_jobs else here)
         for run in workflow.unfinished_runs:
             workflow.run_marker(run.arm, run.seed).unlink(missing_ok=True)
-        _announce(workflow, reason, machine)
-        return workflow, Allocation(hardware, at_once)
+        _announce(workflow, reason, machine, at_once)
+        return workflow, Allocation(hardware, at_once, invocation.submits_jobs)
 
 
 def _choose(request: Request, machine: Machine, invocation: Invocation) -> tuple[str, str]:
@@ -67,20 +69,26 @@ def _check_placement(workflow: Workflow, request: Request, invocation: Invocatio
         raise InputError(f"On a cluster, verl would misread the '{found[0]}' in {scratch}. Pass another scratch=DIR.")
 
 
-def _check_room(workflow: Workflow, machine: Machine, at_once: int | None) -> None:
-    """As far as it is known before the model is here. Each run checks again when it starts."""
+def _check_memory(workflow: Workflow, machine: Machine) -> None:
+    """If the model's size is known before it is here. Each run checks again when it starts."""
+    if shape := shape_of(workflow.plan.recipe.model):
+        for run in one_of_each_arm(workflow.unfinished_runs).values():
+            check_memory(Footprint(run.recipe, run.verl, shape), machine)
+
+
+def _fit_to_disk(workflow: Workflow, at_once: int) -> int:
+    """As many of them as the disk holds. Runs that start together would each see it still empty."""
     runs, shape = workflow.unfinished_runs, shape_of(workflow.plan.recipe.model)
     if not (runs and shape):
-        return
-    scratch, like = workflow.folders.scratch, {run.arm: run for run in reversed(runs)}
-    needed = scratch_gb([like[run.arm] for run in runs], shape, at_once or 1)
-    begun = [
-        workflow.folders.rehearsals(workflow.plan.folder),
-        *(scratch / workflow.plan.folder / r.folder for r in runs),
-    ]
-    check_disk(scratch, needed, begun)
-    for run in like.values() if at_once else ():
-        check_memory(Footprint(run.recipe, run.verl, shape), machine)
+        return at_once
+    scratch, least = workflow.folders.scratch, scratch_gb(runs, shape, 1)
+    begun = [scratch / workflow.plan.folder / run.folder for run in runs]
+    spare = check_disk(scratch, least, [*begun, *(marker.parent for marker in workflow.pending_rehearsals)])
+    counts = range(min(at_once, len(runs)), 0, -1)
+    held = next(count for count in counts if scratch_gb(runs, shape, count) - least <= spare)
+    if held < counts[0]:
+        say(f"The disk of {scratch} holds the checkpoints of {held} runs at a time, though {counts[0]} could run.")
+    return held
 
 
 def _check_inputs(workflow: Workflow) -> None:
@@ -102,7 +110,7 @@ def _check_earlier_runs(workflow: Workflow, request: Request) -> None:
         check_same_recipe(record, planned.get((old.arm, old.seed)) or make_plan(workflow.plan.study, same_run).runs[0])
 
 
-def _announce(workflow: Workflow, reason: str, machine: Machine) -> None:
+def _announce(workflow: Workflow, reason: str, machine: Machine, at_once: int) -> None:
     plan = workflow.plan
     finished = len(plan.runs) - len(workflow.unfinished_runs)
     say(f"{plan.title}.\n{reason}")
@@ -114,6 +122,6 @@ def _announce(workflow: Workflow, reason: str, machine: Machine) -> None:
         say(f"Nothing is sent to W&B, since there is no login. {HOW_TO_LOG_IN}")
     say(f"{finished} of {len(plan.runs)} runs are finished. Results go to {workflow.results}.")
     if finished < len(plan.runs):
-        say(workflow.cost_of_the_rest(machine))
+        say(workflow.cost_of_the_rest(machine, at_once))
     if workflow.pending_rehearsals:
         say("First each arm is rehearsed at full size: two steps, a save, a resume, an export and an evaluation.")

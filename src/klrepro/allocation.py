@@ -16,19 +16,19 @@ _MINUTES = 8 * 60  # a run that needs more is submitted again, and continues fro
 @dataclass(frozen=True)
 class Allocation:
     hardware: Hardware
-    at_once: int | None
-    """How many runs this machine holds side by side. None when a scheduler places them."""
+    at_once: int
+    is_submitted: bool
 
     def threads(self, cores: int) -> int:
-        return max(1, cores // self.at_once) if self.at_once else self._cores
+        return self._cores if self.is_submitted else max(1, cores // self.at_once)
 
     @property
     def resources(self) -> dict[str, int]:
-        if self.at_once:
+        if not self.is_submitted:
             return {SLOTS: 1}
         memory = math.ceil(self.hardware.host_memory_gb * _MEMORY_MARGIN * 1e9 / 2**20)
         gpus = {"gpu": self.hardware.ranks} if self.hardware.device == "cuda" else {}
-        return {"nodes": 1, "cpus_per_task": self._cores, "mem_mb": memory, "runtime": _MINUTES, **gpus}
+        return {SLOTS: 1, "nodes": 1, "cpus_per_task": self._cores, "mem_mb": memory, "runtime": _MINUTES, **gpus}
 
     @property
     def for_evaluation(self) -> "Allocation":

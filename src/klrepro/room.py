@@ -14,8 +14,8 @@ SHARED_MEMORY = Path("/dev/shm")
 _SHARED_GB_A_GPU = 1  # our rule of thumb for NCCL's and vLLM's buffers; a container's default is 0.064 in all
 
 
-def check_disk(scratch: Path, needed_gb: float, begun: Iterable[Path] = ()) -> None:
-    """What lies in the folders of runs that have `begun` is part of the need."""
+def check_disk(scratch: Path, needed_gb: float, begun: Iterable[Path] = ()) -> float:
+    """Returns the GB to spare. What lies in the folders of runs that have `begun` is part of the need."""
     needed_gb -= sum(map(_bytes_in, begun)) / 1e9
     existing = next(path for path in (scratch, *scratch.absolute().parents) if path.exists())
     if (free_gb := shutil.disk_usage(existing).free / 1e9) < needed_gb:
@@ -23,6 +23,7 @@ def check_disk(scratch: Path, needed_gb: float, begun: Iterable[Path] = ()) -> N
             f"Checkpoints and exports need {needed_gb:,.1f} GB more, and the disk of {scratch} has {free_gb:,.1f} GB "
             "free. Make room, or pass scratch=DIR on a larger disk."
         )
+    return free_gb - needed_gb
 
 
 def check_memory(footprint: Footprint, machine: Machine) -> None:

@@ -54,6 +54,7 @@ def failure_note(logs: Path, scheduler_pid: int | str) -> Path:
 class Invocation:
     targets: Collection[str]
     submits_jobs: bool
+    max_jobs: int
     is_inside_a_job: bool
 
     @property
@@ -71,5 +72,6 @@ def read_invocation() -> Invocation:
     return Invocation(
         targets=arguments.targets,
         submits_jobs=arguments.executor not in (None, "local", "dryrun", "touch"),
+        max_jobs=arguments.jobs or 1,
         is_inside_a_job=arguments.mode.name != "DEFAULT",
     )

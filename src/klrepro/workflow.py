@@ -88,8 +88,8 @@ class Workflow:
         markers = [Rehearsal(self.plan, arm, self.folders).marker for arm in arms]
         return [marker for marker in markers if not marker.exists()]
 
-    def cost_of_the_rest(self, machine: Machine) -> str:
-        return cost_as_text(estimate_cost(self.plan, machine, self.folders, self.unfinished_runs))
+    def cost_of_the_rest(self, machine: Machine, at_once: int | None = None) -> str:
+        return cost_as_text(estimate_cost(self.plan, machine, self.folders, self.unfinished_runs, at_once))
 
     def priority(self, arm: str, seed: int) -> int:
         """Earlier in the plan is higher."""

@@ -31,13 +31,15 @@ class Estimate:
     basis: str
 
 
-def estimate_cost(plan: Plan, machine: Machine, folders: Folders, runs: Sequence[Run] | None = None) -> Estimate:
-    """Of `runs`; by default, of all the plan's."""
+def estimate_cost(
+    plan: Plan, machine: Machine, folders: Folders, runs: Sequence[Run] | None = None, at_once: int | None = None
+) -> Estimate:
+    """Of `runs`; by default, of all the plan's, and with as many at once as the machine holds."""
     runs, hardware, shape = runs or plan.runs, plan.recipe.hardware, shape_of(plan.recipe.model)
-    at_once, on_gpus = min(machine.runs_at_once(hardware), len(runs)), hardware.device == "cuda"
-    like = {run.arm: run for run in reversed(runs)}  # seeds differ in nothing that costs
+    at_once, on_gpus = min(at_once or machine.runs_at_once(hardware), len(runs)), hardware.device == "cuda"
+    like = one_of_each_arm(runs)
     paces = _paces(plan, machine, folders)
-    timings = {arm: seconds_for(like[arm], paces) for arm in dict.fromkeys(run.arm for run in runs)}
+    timings = {arm: seconds_for(run, paces) for arm, run in like.items()}
     hours = [timing[0] / 3600 for run in runs if (timing := timings[run.arm])]
     device_hours = round(sum(hours) * hardware.ranks, 2) if len(hours) == len(runs) else None
     footprints = [Footprint(run.recipe, run.verl, shape) for run in like.values()] if shape else []
@@ -50,13 +52,22 @@ def estimate_cost(plan: Plan, machine: Machine, folders: Folders, runs: Sequence
         gpu_hours=device_hours if on_gpus else 0.0,
         wall_hours=None if device_hours is None else round(_wall_time(hours, at_once), 3),
         gpu_memory_gb=round(largest.gpu_peak, 1) if largest else None if on_gpus else 0.0,
-        disk_gb=round(scratch_gb([like[run.arm] for run in runs], shape, at_once), 2) if shape else None,
+        disk_gb=round(scratch_gb(runs, shape, at_once), 2) if shape else None,
         basis="\n".join([*_time_basis(timings), *_size_basis(footprints, largest)]),
     )
 
 
+def one_of_each_arm(runs: Sequence[Run]) -> dict[str, Run]:
+    """Seeds differ in nothing that costs, and resolving verl's config for each would be slow."""
+    firsts: dict[str, Run] = {}
+    for run in runs:
+        firsts.setdefault(run.arm, run)
+    return firsts
+
+
 def scratch_gb(runs: Sequence[Run], shape: Shape, at_once: int) -> float:
-    footprints = [Footprint(run.recipe, run.verl, shape) for run in runs]
+    by_arm = {arm: Footprint(run.recipe, run.verl, shape) for arm, run in one_of_each_arm(runs).items()}
+    footprints = [by_arm[run.arm] for run in runs]
     kept = sorted((footprint.checkpoints for footprint in footprints), reverse=True)
     kept = kept if runs[0].recipe.running.keep_checkpoints else kept[:at_once]
     return sum(kept) + sum(footprint.export for footprint in footprints)

@@ -13,13 +13,15 @@ from klrepro.errors import InputError, unknown_name
 _IGNORED = {
     r"custom_reward_function\.(.*)": r"verl.reward.custom_reward_function.\1",
     r"(reward_model|sandbox_fusion)\.(.*)": r"verl.reward.\1.\2",
+    r"ray_kwargs\.ray_init\..*": "--config ray=HOST:PORT, for a Ray that you start,",
+    r"trainer\.default_local_dir": "--config scratch=DIR",
     r"data\.use_sequence_packing": "packing",
     r"actor_rollout_ref\.rollout\.(stop|stop_token_ids|stop_tokens)": "model.stop_tokens",
     r"critic\.((ppo|forward)_(micro_batch_size|max_token_len)).*": "critic.max_tokens",
 }
-# Sections that verl hands on whole, to transformers, vLLM, Ray, TransferQueue or Nsight.
+# Sections that verl hands on whole, to transformers, vLLM, TransferQueue or Nsight.
 _HANDED_ON = re.compile(
-    r"(^|\.)(\w+_kwargs|override_\w+|\w+_options|ray_init|transfer_queue|mixed_precision|wrap_policy)\."
+    r"(^|\.)(\w+_kwargs|override_\w+|\w+_options|transfer_queue|mixed_precision|wrap_policy|lora|turbo_config)\."
 )
 
 
@@ -35,7 +37,7 @@ def check_key(key: str, listed: Mapping[str, Any]) -> None:
     name = key.removeprefix("+")
     for pattern, right in _IGNORED.items():
         if match := re.fullmatch(pattern, name):
-            raise InputError(f"Nothing in verl reads verl.{name}. Set {match.expand(right)} instead.")
+            raise InputError(f"verl.{name} would have no effect. Set {match.expand(right)} instead.")
     is_read = bool(_HANDED_ON.search(name)) or _is_read(name, listed)
     if name in listed:
         if not is_read:

@@ -55,7 +55,7 @@ def start_ray(folder: Path, config: Any) -> Iterator[None]:
     """verl must not have been imported yet."""
     # CUDA does not survive a fork, and a run on GPUs is too long for its start to matter.
     forks = config.trainer.device == "cpu" and not config.klrepro.cluster
-    python = start_fork_server(str(folder / "forks")) if forks else [sys.executable]
+    python = start_fork_server(str(folder / "forks")) if forks else []
     import ray
     from verl.trainer.constants_ppo import get_ppo_ray_runtime_env
 

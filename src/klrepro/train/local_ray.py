@@ -8,6 +8,7 @@ address that is not a URL. Workers keep the user's real home, for model caches a
 import os
 import secrets
 import shlex
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -46,8 +47,8 @@ def use_own_rendezvous() -> None:
         os.environ["DIST_INIT_METHOD"] = f"{method}-{group}"
 
 
-def start_local_ray(folder: Path, ranks: int, runtime_env: dict[str, Any], python: Sequence[str]) -> None:
-    """`python` is the command that starts a worker."""
+def start_local_ray(folder: Path, ranks: int, runtime_env: dict[str, Any], python: Sequence[str] = ()) -> None:
+    """`python` is the command that starts a worker, if that is not this Python."""
     if any(os.environ.get(name) != value for name, value in isolation_environment(folder).items()):
         raise RuntimeError("Ray must be started in a process that has isolation_environment().")
     import ray
@@ -58,7 +59,7 @@ def start_local_ray(folder: Path, ranks: int, runtime_env: dict[str, Any], pytho
     (folder / "token").write_text(secrets.token_hex(32))
     for_workers = {
         "env_vars": runtime_env["env_vars"] | {"HOME": home},
-        "py_executable": shlex.join(python),  # Ray hands this to a shell as it is, spaces and all
+        "py_executable": shlex.join(python or [sys.executable]),  # Ray hands this to a shell as it is, spaces and all
     }
     os.environ["HOME"] = str(private_home)
     # verl names its weight-sync sockets in /tmp after the job's id, and every new Ray's first job has the same one.
