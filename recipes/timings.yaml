@@ -12,3 +12,9 @@ Qwen/Qwen2.5-0.5B-Instruct:
   ppo_seconds: 264.8
   grpo_seconds: 176
   source: the public log of this model on one GPU (66 s for 256 sequences; 44 s without the critic's stages), without start-up or evaluation
+mini:
+  device: cpu
+  ranks: 1
+  ppo_seconds: 121
+  grpo_seconds: 43.4
+  source: whole runs on 2 AMD EPYC cores, with their start-up and evaluations

@@ -116,6 +116,8 @@ def test_the_data_goes_on_where_it_was(story):
     for launch, step, id in story.space.notes("problem"):
         asked.setdefault(step, {}).setdefault(launch, set()).add(id)
     batches = [list(asked[step].values()) for step in range(1, 11)]
+    if len(batches[2]) == 3:  # when one rollout worker died, the other had begun its half
+        assert batches[2].pop(1) < batches[2][0]
     assert all(len(tries) > 1 for tries in (batches[2], batches[4], batches[8]))
     assert all(ids == tries[0] for tries in batches for ids in tries)
     assert all(len(batches[step][0] | batches[step + 1][0]) == 32 for step in range(0, 10, 2))

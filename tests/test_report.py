@@ -144,7 +144,7 @@ def test_departures_and_the_command_follow_the_record(tmp_path):
     )
     report = report_of(tmp_path / "collapse")[0]
     rows = {row[0]: row[1:3] for row in section(report, "Departures from the post").tables[0].rows}
-    assert (rows["kl.target"], rows["actor.lr"], rows["verl.a.b"]) == (
+    assert (rows["kl.target"], rows["actor.lr"], rows["verl.data.mm_processor_kwargs.b"]) == (
         ["0.02", "0.5"],
         ["not given", "0.0002"],
         ["not given", "[1,2]"],

@@ -20,6 +20,11 @@ def without_vllm(module):
     module.require_software = lambda recipe: None
 
 
+@when_imported("klrepro.room")
+def without_shared_memory(module):
+    module.check_memory = lambda footprint, machine: None
+
+
 @when_imported("klrepro.train.supervisor")
 def without_training(module):
     from klrepro.train.launch import driver_environment

@@ -3,6 +3,7 @@
 The tested command's folder holds faults.json, a list of [fault, step]. They strike in that order, once each.
 """
 
+import asyncio
 import errno
 import fcntl
 import json
@@ -82,6 +83,7 @@ def watch_rollouts(module):
 
     async def noting_problem(loop, sampling_params, **row):
         if strikes("dead worker"):
+            await asyncio.sleep(2)  # until verl has heard that the batch was taken on, and is polling for it
             os._exit(1)
         if row["data_source"] == "train":
             note(problem=[loop.config.klrepro.folder, current_step(), row["extra_info"]["id"]])

@@ -1,5 +1,6 @@
 """Digests of the dev and test golds. They travel with the package, so records can be checked without the data."""
 
+import functools
 import hashlib
 from typing import Any
 
@@ -13,6 +14,7 @@ GOLDS_FILE = WORKFLOW_ROOT / "data/golds.json"
 _DIGITS = 8
 
 
+@functools.lru_cache(maxsize=4096)
 def gold_digest(id: str, gold: str) -> str:
     return hashlib.sha256(f"{id}:{gold}".encode(errors="backslashreplace")).hexdigest()[:_DIGITS]
 

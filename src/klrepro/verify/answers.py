@@ -1,16 +1,34 @@
 """One file of answers, against its own checks and the packaged ids and golds."""
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from statistics import fmean
+from typing import Any
 
 from klrepro.data.golds import gold_digest
-from klrepro.record.answers import answers_in, read_answer_rows
+from klrepro.record.answers import Answer, answers_in, read_answer_rows
+from klrepro.record.store import EVENTS
+from klrepro.scoring.strict import strict_score
 
 
-def answer_faults(path: Path, golds: Mapping[str, str]) -> Iterator[str]:
-    first_lines: dict[str, int] = {}
+def answer_faults(path: Path, golds: Mapping[str, str], logged: float | None = None) -> Iterator[str]:
+    """`logged` is the strict score that training noted. It is compared only if the file has no other fault."""
     rows = read_answer_rows(path)
-    for number, (row, answer) in enumerate(zip(rows, answers_in(path, rows), strict=True), 1):
+    answers = answers_in(path, rows)
+    if faults := list(_line_faults(str(path), rows, answers, golds)):
+        yield from faults
+    elif logged is not None:
+        strict = fmean(strict_score(answer.output, answer.gold) for answer in answers)
+        if not math.isclose(strict, logged, abs_tol=1e-9):
+            yield f"{path} scores {strict:.2%}, and {EVENTS} logged {logged:.2%} in training."
+
+
+def _line_faults(
+    path: str, rows: Sequence[Mapping[str, Any]], answers: Sequence[Answer], golds: Mapping[str, str]
+) -> Iterator[str]:
+    first_lines: dict[str, int] = {}
+    for number, (row, answer) in enumerate(zip(rows, answers, strict=True), 1):
         place = f"{path}, line {number} ({answer.id})"
         if first_lines.setdefault(answer.id, number) != number:
             yield f"{place}: the problem is doubled; line {first_lines[answer.id]} has it too."

@@ -1,9 +1,7 @@
 """Whether a study's records are whole, unchanged and consistent."""
 
-import math
 from collections.abc import Iterator
 from pathlib import Path
-from statistics import fmean
 
 from klrepro.analysis.summary import Summary
 from klrepro.data.golds import golds_of
@@ -16,7 +14,6 @@ from klrepro.record.history import History
 from klrepro.record.manifest import Manifest
 from klrepro.record.roster import ROSTER, read_roster
 from klrepro.record.store import EVENTS, MANIFEST, METRICS, RunRecord, find_records
-from klrepro.scoring.strict import strict_score
 from klrepro.verify.answers import answer_faults
 
 # What reading an edited value can raise, where a check did not foresee the edit.
@@ -64,8 +61,7 @@ def _run_faults(record: RunRecord) -> Iterator[str]:
         golds = golds_of(manifest, split)
         for event in history.of("evaluation"):
             path = record.answers_file(split, event["epoch"])
-            faults = list(_guarded(path, answer_faults(path, golds)))
-            yield from faults or _score_faults(record, split, event["epoch"], event["strict"][split])
+            yield from _guarded(path, answer_faults(path, golds, float(event["strict"][split])))
 
 
 def _manifest_faults(manifest: Manifest, record: RunRecord) -> Iterator[str]:
@@ -93,12 +89,6 @@ def _path_faults(record: RunRecord, manifest: Manifest, history: History) -> Ite
     epochs = manifest.epochs + 1 if manifest.status == "complete" else len(history.evaluated_epochs)
     if history.evaluated_epochs != list(range(epochs)):
         yield f"{record.folder / EVENTS} does not hold each epoch's evaluation once."
-
-
-def _score_faults(record: RunRecord, split: str, epoch: int, logged: float) -> Iterator[str]:
-    strict = fmean(strict_score(answer.output, answer.gold) for answer in record.read_answers(split, epoch))
-    if not math.isclose(strict, logged, abs_tol=1e-9):
-        yield f"{record.answers_file(split, epoch)} scores {strict:.2%}, and {EVENTS} logged {logged:.2%} in training."
 
 
 def _evaluation_faults(stored: StoredEvaluation, any_run: RunRecord) -> Iterator[str]:
