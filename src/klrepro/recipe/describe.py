@@ -4,7 +4,7 @@ from dataclasses import asdict
 from typing import Any
 
 from klrepro.hardware import describe_needs
-from klrepro.recipe.estimate import Estimate
+from klrepro.recipe.estimate import Estimate, one_of_each_arm
 from klrepro.recipe.plan import Plan, Run
 from klrepro.terminal import duration, printable
 
@@ -22,7 +22,7 @@ def plan_as_object(plan: Plan, estimate: Estimate) -> dict[str, Any]:
 def plan_as_text(plan: Plan, estimate: Estimate) -> str:
     recipe, data = plan.recipe, plan.recipe.data
     width = max(map(len, [*(run.arm for run in plan.runs), *plan.not_run]))
-    sizes = {run.arm: _size(run) for run in plan.runs if run.seed == plan.runs[0].seed}
+    sizes = {arm: _size(run) for arm, run in one_of_each_arm(plan.runs).items()}
     lines = [
         f"{plan.title}.",
         f"Model: {recipe.model.name}",
