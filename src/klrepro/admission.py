@@ -82,7 +82,7 @@ def _fit_to_disk(workflow: Workflow, at_once: int) -> int:
     if not (runs and shape):
         return at_once
     scratch, least = workflow.folders.scratch, scratch_gb(runs, shape, 1)
-    begun = [scratch / workflow.plan.folder / run.folder for run in runs]
+    begun = [workflow.plan.scratch_folder(run, workflow.folders) for run in runs]
     spare = check_disk(scratch, least, [*begun, *(marker.parent for marker in workflow.pending_rehearsals)])
     counts = range(min(at_once, len(runs)), 0, -1)
     held = next(count for count in counts if scratch_gb(runs, shape, count) - least <= spare)

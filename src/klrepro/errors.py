@@ -3,6 +3,10 @@
 import difflib
 from collections.abc import Iterable
 
+HOW_TO_INSTALL_TRAINING = (
+    'In a checkout, use ./run or: pip install ".[train]". Elsewhere, repeat your install with the extra [train].'
+)
+
 
 class KlreproError(Exception):
     """A failed check or run."""

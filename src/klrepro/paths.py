@@ -30,6 +30,11 @@ def user_path(text: str) -> Path:
     return Path(os.path.expanduser(text))  # noqa: PTH111
 
 
+def nearest_existing(path: Path) -> Path:
+    """The path itself, or else what it would be made in."""
+    return next(place for place in (path, *path.absolute().parents) if place.exists())
+
+
 def study_folder(study: str, base: str | None) -> Path:
     """A study's place under both results and scratch."""
     return Path(study if base in (None, "mini") else f"{study}-{base}")

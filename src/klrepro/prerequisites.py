@@ -4,7 +4,7 @@ import importlib.util
 import shutil
 from dataclasses import replace
 
-from klrepro.errors import InputError
+from klrepro.errors import HOW_TO_INSTALL_TRAINING, InputError
 from klrepro.recipe.plan import Plan
 from klrepro.recipe.schema import Recipe
 
@@ -13,7 +13,7 @@ _MEGATRON = ("megatron.core", "megatron.bridge", "transformer_engine")
 
 def require_training() -> None:
     if _missing("snakemake", "torch", "verl"):
-        raise InputError('Training and generation are not installed. Use ./run, or: pip install ".[train]"')
+        raise InputError(f"Training and generation are not installed. {HOW_TO_INSTALL_TRAINING}")
 
 
 def require_vllm(*others: str) -> None:

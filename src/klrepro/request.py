@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from klrepro.errors import InputError, unknown_name
-from klrepro.paths import Folders, user_path
+from klrepro.paths import Folders, nearest_existing, user_path
 from klrepro.recipe.load import flatten, parse_settings
 from klrepro.share.client import Target
 
@@ -82,6 +82,6 @@ def _folder(key: str, value: Any) -> Path:
     folder = user_path(str(value))
     if key != "gsm8k" and {"{", "}"} & set(str(folder)):
         raise InputError(f"{key}={value}: Snakemake reads braces in a path as wildcards. Choose another folder.")
-    if key != "gsm8k" and not next(path for path in (folder, *folder.parents) if path.exists()).is_dir():
+    if key != "gsm8k" and not nearest_existing(folder).is_dir():
         raise InputError(f"{key}={value} is not a folder.")
     return folder

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from klrepro.errors import InputError
 from klrepro.hardware import Machine
+from klrepro.paths import nearest_existing
 from klrepro.recipe.footprint import Footprint
 
 SHARED_MEMORY = Path("/dev/shm")
@@ -17,8 +18,7 @@ _SHARED_GB_A_GPU = 1  # our rule of thumb for NCCL's and vLLM's buffers; a conta
 def check_disk(scratch: Path, needed_gb: float, begun: Iterable[Path] = ()) -> float:
     """Returns the GB to spare. What lies in the folders of runs that have `begun` is part of the need."""
     needed_gb -= sum(map(_bytes_in, begun)) / 1e9
-    existing = next(path for path in (scratch, *scratch.absolute().parents) if path.exists())
-    if (free_gb := shutil.disk_usage(existing).free / 1e9) < needed_gb:
+    if (free_gb := shutil.disk_usage(nearest_existing(scratch)).free / 1e9) < needed_gb:
         raise InputError(
             f"Checkpoints and exports need {needed_gb:,.1f} GB more, and the disk of {scratch} has {free_gb:,.1f} GB "
             "free. Make room, or pass scratch=DIR on a larger disk."

@@ -45,7 +45,7 @@ def reevaluate_export(plan: Plan, run: Run, folders: Folders) -> None:
     results, label = folders.results / plan.folder, f"export of {run.arm} seed {run.seed}"
     record, stored = RunRecord(results / run.folder), StoredEvaluation(results, export_name(run.arm, run.seed))
     run_id, history = record.read_manifest().run_id, record.history()
-    scratch, export = Scratch(folders.scratch / plan.folder / run.folder / run_id), history.last("export")
+    scratch, export = Scratch(plan.scratch_folder(run, folders) / run_id), history.last("export")
     epochs = [event["epoch"] for event in history.of("evaluation") if export and event["step"] == export["step"]]
     if stored.is_of(run_id):
         return

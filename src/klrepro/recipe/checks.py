@@ -10,9 +10,10 @@ from klrepro.errors import InputError
 from klrepro.recipe.compose import VerlConfig, run_length
 from klrepro.recipe.footprint import Footprint
 from klrepro.recipe.kl_schedule import MAX_KL_ERROR
+from klrepro.recipe.load import flatten
 from klrepro.recipe.model_shape import Shape, shape_of
 from klrepro.recipe.schema import Recipe
-from klrepro.recipe.translate import REFERENCE, ROLLOUT
+from klrepro.recipe.translate import REFERENCE, ROLLOUT, longest_sequence
 
 _SPLIT_SIZES = {"gsm8k": gsm8k.SPLIT_SIZES, "generated": generated.SPLIT_SIZES}
 
@@ -99,7 +100,7 @@ def _check_sizes(recipe: Recipe, verl: VerlConfig) -> None:
 
 
 def _check_lengths(verl: VerlConfig) -> None:
-    longest = verl["data"]["max_prompt_length"] + verl["data"]["max_response_length"]
+    longest = longest_sequence(dict(flatten(verl)))
     limits = {f"verl.{ROLLOUT}.max_model_len": verl["actor_rollout_ref"]["rollout"]["max_model_len"]}
     if verl["critic"]["enable"]:
         limits["critic.max_tokens"] = verl["critic"]["ppo_infer_max_token_len_per_gpu"]

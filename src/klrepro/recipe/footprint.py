@@ -8,7 +8,7 @@ from klrepro.recipe.compose import VerlConfig
 from klrepro.recipe.load import flatten
 from klrepro.recipe.model_shape import Shape
 from klrepro.recipe.schema import Recipe
-from klrepro.recipe.translate import ACTOR, ROLLOUT, engines
+from klrepro.recipe.translate import ACTOR, ROLLOUT, engines, longest_sequence
 
 # Bytes for each parameter.
 _HALF, _WEIGHTS, _GRADIENTS, _MOMENTS = 2, 4, 4, 8
@@ -42,9 +42,8 @@ class Footprint:
         tokens = (sequences or self._settings[f"{ACTOR}.ppo_micro_batch_size_per_gpu"] or 1) * self._longest
         # One checkpointed activation a layer, the logits and their gradient.
         passing = tokens * _HALF * (shape.layers * shape.hidden + 2 * shape.vocabulary) / 1e9
-        return {"of weights, gradients and moments": self._resident + loaded, "for a pass": passing} | {
-            "overhead": _CONTEXTS_GB
-        }
+        held = self._resident + loaded
+        return {"of weights, gradients and moments": held, "for a pass": passing, "overhead": _CONTEXTS_GB}
 
     @property
     def gpu_peak(self) -> float:
@@ -93,7 +92,7 @@ class Footprint:
 
     @property
     def _longest(self) -> int:
-        return self._settings["data.max_prompt_length"] + self._settings["data.max_response_length"]
+        return longest_sequence(self._settings)
 
     @property
     def _vllm_share(self) -> float:

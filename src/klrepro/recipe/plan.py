@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from klrepro.errors import InputError
-from klrepro.paths import PREPARED, run_folder, study_folder
+from klrepro.paths import PREPARED, Folders, run_folder, study_folder
 from klrepro.recipe.checks import check_recipe, hardware_obstacle
 from klrepro.recipe.compose import VerlConfig, compose_verl_config, run_length
 from klrepro.recipe.load import differing_keys, flatten, load_recipe, load_study
@@ -89,6 +89,13 @@ class Plan:
     def recipe(self) -> Recipe:
         """For what all runs share: the model, the problems and the hardware."""
         return self.runs[0].recipe
+
+    def record_folder(self, run: Run, folders: Folders) -> Path:
+        return folders.results / self.folder / run.folder
+
+    def scratch_folder(self, run: Run, folders: Folders) -> Path:
+        """It holds a folder for each id that the run has had."""
+        return folders.scratch / self.folder / run.folder
 
 
 def make_plan(study_name: str, settings: Mapping[str, Any] | None = None) -> Plan:

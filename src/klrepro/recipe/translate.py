@@ -48,6 +48,11 @@ def micro_batches(size: int) -> Settings:
     }
 
 
+def longest_sequence(settings: Settings) -> int:
+    """A prompt and its answer, in tokens. `settings` is verl's config, flattened."""
+    return settings["data.max_prompt_length"] + settings["data.max_response_length"]
+
+
 def grpo_fallback(recipe: Recipe) -> Settings:
     """What turns a PPO run into GRPO, as the arm grpo has it. A run without a KL term stays without one."""
     placement = "none" if recipe.kl.placement == "none" else "loss"

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from klrepro.errors import InputError, unknown_name
+from klrepro.errors import HOW_TO_INSTALL_TRAINING, InputError, unknown_name
 
 _IGNORED = {
     r"custom_reward_function\.(.*)": r"verl.reward.custom_reward_function.\1",
@@ -28,7 +28,7 @@ _HANDED_ON = re.compile(
 def verl_folder() -> Path:
     package = importlib.util.find_spec("verl")
     if package is None or package.origin is None:
-        raise InputError('verl is not installed. Use ./run, or install klrepro with: pip install ".[train]"')
+        raise InputError(f"verl is not installed. {HOW_TO_INSTALL_TRAINING}")
     return Path(package.origin).parent
 
 

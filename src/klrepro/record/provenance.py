@@ -1,12 +1,13 @@
 """The software and hardware behind a run, without any path, host name or user name."""
 
 import importlib.metadata
+import json
 import platform
 import subprocess
 from typing import Any
 
 from klrepro.hardware import Machine, processor_name
-from klrepro.paths import WORKFLOW_ROOT
+from klrepro.paths import PACKAGE, WORKFLOW_ROOT
 from klrepro.recipe.schema import Hardware
 
 _PACKAGES = ("klrepro", "verl", "torch", "transformers", "ray", "vllm", "flash-attn", "datasets", "snakemake")
@@ -36,11 +37,18 @@ def hardware_used(machine: Machine, needs: Hardware) -> dict[str, Any]:
 
 
 def current_commit() -> str | None:
-    """Ends in '-dirty' when tracked files were edited. None outside a checkout."""
+    """Ends in '-dirty' when tracked files were edited. None unless this is a checkout or was installed from git."""
     if not (WORKFLOW_ROOT / ".git").exists():
-        return None
+        return _installed_commit()
     command = ["git", "-C", str(WORKFLOW_ROOT), "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
     try:
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
     except (OSError, subprocess.CalledProcessError):
         return None
+
+
+def _installed_commit() -> str | None:
+    """Installers note it in direct_url.json (PEP 610). Only the copy that is running counts."""
+    for installed in importlib.metadata.distributions(name="klrepro", path=[str(PACKAGE.parent)]):
+        return json.loads(installed.read_text("direct_url.json") or "{}").get("vcs_info", {}).get("commit_id")
+    return None

@@ -9,8 +9,10 @@ from klrepro.analysis.results import SCORES, Score
 from klrepro.analysis.scope import why_out_of_scope
 from klrepro.analysis.study import Study
 from klrepro.analysis.summary import Summary
+from klrepro.recipe.schema import MINI_MODEL
 from klrepro.report.drawing import COLOURS, GREY, Style, count_axis, named_rows, percent_axis, say_empty, styles_for
 from klrepro.report.parts import Chart
+from klrepro.terminal import printable
 
 
 def arm_styles(study: Study) -> dict[str, Style]:
@@ -57,8 +59,16 @@ def _by_epoch(study: Study, reference: Summary | None, score: Score, axes: Axes)
             axes.axhline(level, color="black", linewidth=0.7, linestyle=(0, (1, 2)))
             place: Style = {"xycoords": ("axes fraction", "data"), "ha": "right", "va": "bottom", "fontsize": 7}
             axes.annotate(f"claimed {100 * level:.3g}%", (1, level), **place)
+    axes.set_title(_subject(study), fontsize=7)
     count_axis(axes, "Epoch")
     percent_axis(axes, f"{score.capitalize()} test accuracy")
+
+
+def _subject(study: Study) -> str:
+    """In the picture itself, so that a small study's curve cannot pass for the claim's when it is copied."""
+    model, dataset = study.first.model.name, study.first.dataset.name
+    who = "The miniature" if model == MINI_MODEL else printable(model.rpartition("/")[2])
+    return f"{who} on {'GSM8K' if dataset == 'gsm8k' else 'generated problems, not GSM8K'}"
 
 
 def _by_cost(study: Study, cost: str, label: str, axes: Axes) -> None:
@@ -70,6 +80,7 @@ def _by_cost(study: Study, cost: str, label: str, axes: Axes) -> None:
         low, high = zip(*(epoch.strict_interval for epoch in arm.epochs), strict=True)
         axes.fill_between(spent, low, high, color=styles[name]["color"], alpha=0.1, linewidth=0)
         axes.plot(spent, [epoch.strict for epoch in arm.epochs], label=name, clip_on=False, **styles[name])
+    axes.set_title(_subject(study), fontsize=7)
     axes.set_xlabel(label)
     axes.locator_params("x", nbins=5)
     if cost == "samples":

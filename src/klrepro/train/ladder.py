@@ -7,7 +7,7 @@ from typing import Any
 from klrepro.recipe.compose import VerlConfig
 from klrepro.recipe.load import flatten
 from klrepro.recipe.schema import Recipe
-from klrepro.recipe.translate import ACTOR, REFERENCE, ROLLOUT, Settings, micro_batches, offload
+from klrepro.recipe.translate import ACTOR, REFERENCE, ROLLOUT, Settings, longest_sequence, micro_batches, offload
 
 _SHARE_STEP, _MIN_SHARE = 0.1, 0.2
 
@@ -39,8 +39,7 @@ def next_rung(stage: str, recipe: Recipe, verl: VerlConfig, taken: Sequence[str]
 
 def _halved(config: _Flat, *keys: str) -> Settings:
     """A token budget must still hold the longest sequence."""
-    longest = config["data.max_prompt_length"] + config["data.max_response_length"]
-    return {key: min(config[key], max(config[key] // 2, longest)) for key in keys}
+    return {key: min(config[key], max(config[key] // 2, longest_sequence(config))) for key in keys}
 
 
 def _smaller_actor_passes(recipe: Recipe, config: _Flat) -> Settings:

@@ -51,8 +51,8 @@ class Rehearsal:
         own = replace(self.folders, results=self.folder / "results", scratch=self.folder / "scratch")
         train_run(plan, run, model, own, cluster=cluster, is_rehearsal=True)
         reevaluate_export(plan, run, own)
-        record = RunRecord(own.results / plan.folder / run.folder)
-        export = Scratch(own.scratch / plan.folder / run.folder / record.read_manifest().run_id).export
+        record = RunRecord(plan.record_folder(run, own))
+        export = Scratch(plan.scratch_folder(run, own) / record.read_manifest().run_id).export
         shutil.rmtree(export, ignore_errors=True)
         start = record.history().of("evaluation")[0]["strict"]
         scores = f"{start['test']:.1%} on test and {start['dev']:.1%} on dev"

@@ -36,10 +36,7 @@ def train_run(
     cluster: str | None = None,
     is_rehearsal: bool = False,
 ) -> None:
-    record, scratch_parent = (
-        RunRecord(folders.results / plan.folder / run.folder),
-        folders.scratch / plan.folder / run.folder,
-    )
+    record, scratch_parent = RunRecord(plan.record_folder(run, folders)), plan.scratch_folder(run, folders)
     label, pause_after = f"run {plan.runs.index(run) + 1}/{len(plan.runs)} {run.arm} seed {run.seed}", 0
     if is_rehearsal:
         label, pause_after = f"rehearsal of {run.arm}", run.steps - 1
