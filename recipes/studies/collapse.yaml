@@ -2,11 +2,15 @@
 purpose: how often PPO collapses with and without KL, when nothing steps in
 base: mini
 seeds: 10
+arms: [kl_ppo, no_kl, kl_ppo_lr_x10, no_kl_lr_x10, kl_ppo_lr_x100, no_kl_lr_x100]
 recipe:
   guard.mode: observe
 variants:
   kl_ppo: {arm: kl_ppo}
   no_kl: {arm: no_kl}
+  # Only by name. Over mini, collapse sets in near this rate: see results/reference/README.md.
+  kl_ppo_lr_x3: {arm: kl_ppo, scale: {actor.lr: 3}}
+  no_kl_lr_x3: {arm: no_kl, scale: {actor.lr: 3}}
   kl_ppo_lr_x10: {arm: kl_ppo, scale: {actor.lr: 10}}
   no_kl_lr_x10: {arm: no_kl, scale: {actor.lr: 10}}
   kl_ppo_lr_x100: {arm: kl_ppo, scale: {actor.lr: 100}}
