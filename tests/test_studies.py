@@ -1,14 +1,19 @@
-"""The default study, through real verl."""
+"""The default study, by the README's commands and through real verl."""
+
+import shlex
 
 import pytest
 
+from checkout import commands_in, copy_checkout
 from klrepro.record.store import METRICS, RunRecord
 
 pytestmark = pytest.mark.slow
 
 
 def test_every_arm_of_the_default_study_learns_in_its_first_epoch(workspace):
-    outcome = workspace.reproduce("set=epochs=1 data.dev=16 data.test=160")
+    copy_checkout(workspace.folder)
+    reproduce, verify, _ = (shlex.split(command) for command, _ in commands_in("README.md"))
+    outcome = workspace.watch([*reproduce, "--config", "set=epochs=1 data.dev=16 data.test=160"])
     assert outcome.exit_code == 0, outcome.output
     runs = workspace.summary("mini")["runs"]
     assert [(run["arm"], run["status"]) for run in runs] == [(arm, "complete") for arm in ("kl_ppo", "no_kl", "grpo")]
@@ -27,3 +32,8 @@ def test_every_arm_of_the_default_study_learns_in_its_first_epoch(workspace):
     for metric in ("global_seqlen/mean", "critic/score/mean", "critic/values/mean"):
         assert steps["kl_ppo"][0][metric] == pytest.approx(steps["no_kl"][0][metric], abs=1e-5)
     assert (workspace.contacts(), outcome.survivors()) == ([], [])
+
+    checked = workspace.watch(verify)
+    assert checked.exit_code == 0, checked.output
+    assert "results/mini: verified" in checked.output
+    assert "results/reference/mini: verified" in checked.output

@@ -58,6 +58,9 @@ class Workspace:
 
     def reproduce(self, *config, flags=(), target="reproduce", on_signal_request=None):
         command = [self.python, *SNAKEMAKE, *flags, target, *(["--config", *config] if config else [])]
+        return self.watch(command, on_signal_request)
+
+    def watch(self, command, on_signal_request=None):
         terminal, outcome, deadline = self.folder / "terminal.txt", Outcome(), time.monotonic() + HANG_SECONDS
         with terminal.open("w") as output:
             process = psutil.Popen(
