@@ -15,6 +15,12 @@ Qwen/Qwen2.5-0.5B-Instruct:
 mini:
   device: cpu
   ranks: 1
-  ppo_seconds: 121
-  grpo_seconds: 43.4
+  ppo_seconds: 83.6
+  grpo_seconds: 31.1
+  source: whole runs on 2 AMD EPYC cores, with their start-up and evaluations
+HuggingFaceTB/SmolLM2-135M-Instruct:
+  device: cpu
+  ranks: 1
+  ppo_seconds: 26500
+  grpo_seconds: 9290
   source: whole runs on 2 AMD EPYC cores, with their start-up and evaluations
