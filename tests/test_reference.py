@@ -10,7 +10,7 @@ import pytest
 
 from klrepro.data.prepare import load_splits
 from klrepro.files import read_json
-from klrepro.paths import REFERENCE_RESULTS
+from klrepro.paths import REFERENCE_RESULTS, study_folder
 from klrepro.recipe.load import RECIPES
 from klrepro.record.store import find_records
 from klrepro.report.browser import unpack
@@ -52,7 +52,7 @@ def test_it_verifies_whole_with_this_version(study):
 def test_it_ran_from_a_clean_commit_under_its_own_name(study):
     for manifest in (record.read_manifest() for record in find_records(study)):
         assert re.fullmatch(r"[0-9a-f]{40}", manifest.commit)
-        assert study.name in (manifest.study, f"{manifest.study}-{manifest.base}")
+        assert study.name == study_folder(manifest.study, manifest.base).name
 
 
 @each_study

@@ -17,7 +17,6 @@ from klrepro.errors import KlreproError, brief
 from klrepro.files import write_atomically
 from klrepro.hardware import detect_machine
 from klrepro.recipe.plan import data_folder
-from klrepro.record.store import RunRecord
 from klrepro.request import read_request
 from klrepro.review import published_folder, reviewed_folder
 from klrepro.scheduling import SCHEDULER_PID, failure_note
@@ -53,7 +52,7 @@ def rehearse(config: Config, arm: str) -> None:
 def train(config: Config, arm: str, seed: str) -> None:
     workflow = plan_workflow(config)
     run = next(run for run in workflow.plan.runs if (run.arm, run.seed) == (arm, int(seed)))
-    if RunRecord(workflow.results / run.folder).is_finished():
+    if workflow.record_of(run).is_finished():
         return
     with _reporting_what_there_is_on_failure(workflow):
         model, cluster = prepare_model(run.recipe.model, say), read_request(config).cluster

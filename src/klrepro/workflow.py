@@ -48,6 +48,9 @@ class Workflow:
     def model_marker(self) -> Path:
         return PREPARED / f".model-{digest_of_value(self.plan.recipe.model.model_dump())[:12]}"
 
+    def record_of(self, run: Run) -> RunRecord:
+        return RunRecord(self.plan.record_folder(run, self.folders))
+
     def run_marker(self, arm: str, seed: int | str) -> Path:
         return self.results / run_folder(arm, seed) / ".done"
 
@@ -75,7 +78,7 @@ class Workflow:
 
     @property
     def unfinished_runs(self) -> list[Run]:
-        return [run for run in self.plan.runs if not RunRecord(self.results / run.folder).is_finished()]
+        return [run for run in self.plan.runs if not self.record_of(run).is_finished()]
 
     @cached_property
     def pending_rehearsals(self) -> list[Path]:
@@ -83,7 +86,7 @@ class Workflow:
         wanted = read_request(self.config).rehearse
         if not (self.plan.recipe.hardware.device == "cuda" if wanted is None else wanted):
             return []
-        begun = {run.arm for run in self.plan.runs if RunRecord(self.results / run.folder).has_progress()}
+        begun = {run.arm for run in self.plan.runs if self.record_of(run).has_progress()}
         arms = dict.fromkeys(run.arm for run in self.plan.runs if run.arm not in begun)
         markers = [Rehearsal(self.plan, arm, self.folders).marker for arm in arms]
         return [marker for marker in markers if not marker.exists()]

@@ -31,7 +31,8 @@ def evaluate_study(plan: Plan, folders: Folders) -> None:
 
 def _evaluate_baseline(plan: Plan, folders: Folders) -> None:
     run, results = plan.runs[0], folders.results / plan.folder
-    start_id, stored = RunRecord(results / run.folder).read_manifest().start_id, StoredEvaluation(results, BASELINE)
+    start_id = RunRecord(plan.record_folder(run, folders)).read_manifest().start_id
+    stored = StoredEvaluation(results, BASELINE)
     if stored.is_of(start_id):
         return
     label, model = "few-shot baseline", prepare_model(run.recipe.model, say)
@@ -43,7 +44,8 @@ def _evaluate_baseline(plan: Plan, folders: Folders) -> None:
 
 def reevaluate_export(plan: Plan, run: Run, folders: Folders) -> None:
     results, label = folders.results / plan.folder, f"export of {run.arm} seed {run.seed}"
-    record, stored = RunRecord(results / run.folder), StoredEvaluation(results, export_name(run.arm, run.seed))
+    record = RunRecord(plan.record_folder(run, folders))
+    stored = StoredEvaluation(results, export_name(run.arm, run.seed))
     run_id, history = record.read_manifest().run_id, record.history()
     scratch, export = Scratch(plan.scratch_folder(run, folders) / run_id), history.last("export")
     epochs = [event["epoch"] for event in history.of("evaluation") if export and event["step"] == export["step"]]
