@@ -4,6 +4,7 @@ from snakemake.utils import min_version
 
 from klrepro.admission import open_workflow
 from klrepro.allocation import SLOTS
+from klrepro.resubmission import FailedJobs
 from klrepro.review import open_review
 from klrepro.scheduling import read_invocation
 
@@ -31,6 +32,8 @@ include: "eval/review.smk"
 
 
 onstart:
+    if study and invocation.submits_jobs:
+        logger.addFilter(FailedJobs(rules.train.rule, study.records_by_log, jobs.failure_note))
     jobs.begin(logger)
     if study:
         study.write_roster()

@@ -12,6 +12,7 @@ data:
   test: 1319
   max_prompt_tokens: 512
   skip_remainder: false
+  shots: 0
 
 algorithm: ppo
 epochs: 20
@@ -19,6 +20,8 @@ batch_size: 1024
 micro_batch: 32
 engine: fsdp2
 packing: true
+precision: auto
+format_score: 0.0
 save_every: null
 
 actor:
@@ -36,6 +39,7 @@ grpo:
   samples: 5
 
 rollout:
+  engine: auto
   max_response_tokens: 1024
   tensor_parallel: 2
   memory_share: 0.75
@@ -66,12 +70,13 @@ running:
   start_minutes: 60
   stall_minutes: 45
   max_restarts: 2
+  max_save_share: 0.1
 
 hardware:
   device: cuda
   ranks: 8
   nodes: 1
   gpu_memory_gb: 80
-  host_memory_gb: 170 # both optimizers are offloaded
+  host_memory_gb: 360 # most of it pinned, for both optimizers and the reference
 
 verl: {}

@@ -1,16 +1,19 @@
 # What `klrepro plan` assumes until this machine has finished or rehearsed a run of the same kind.
 # Seconds are for a step of 1,024 sequences on that many devices, and are scaled by sequences.
+# A save rate of 0.68 GB a second is 91 GB in 134 s, the median of the Qwen2-7B GPG log in diqiuzhuanzhuan/verldata.
 Qwen/Qwen2.5-7B:
   device: cuda
   ranks: 8
   ppo_seconds: 38
   grpo_seconds: 32.5
+  save_gb_per_second: 0.68
   source: public logs of 7B models on 8 GPUs (PPO 38 s a step; GRPO with 5 samples 145 to 180 s), without start-up or evaluation
 Qwen/Qwen2.5-0.5B-Instruct:
   device: cuda
   ranks: 1
   ppo_seconds: 264.8
   grpo_seconds: 176
+  save_gb_per_second: 0.68
   source: the public log of this model on one GPU (66 s for 256 sequences; 44 s without the critic's stages), without start-up or evaluation
 mini:
   device: cpu

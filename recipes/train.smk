@@ -29,7 +29,7 @@ rule train:
     output:
         touch(study.run_marker("{arm}", "{seed}")),
     log:
-        jobs.logs / "{arm}-{seed}.log",
+        study.run_log("{arm}", "{seed}"),
     wildcard_constraints:
         arm="[^/]+",
         seed=r"\d+",

@@ -13,4 +13,4 @@ recipe:
   hardware:
     ranks: 1
     gpu_memory_gb: 24
-    host_memory_gb: 30
+    host_memory_gb: 32

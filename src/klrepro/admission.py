@@ -5,23 +5,24 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from klrepro.allocation import Allocation
+from klrepro.allocation import JOB_MINUTES, Allocation
 from klrepro.data.gsm8k import find_file
 from klrepro.data.models import check_folder
 from klrepro.errors import InputError
 from klrepro.hardware import Machine, detect_machine
-from klrepro.prerequisites import require_software
+from klrepro.prerequisites import require_software, require_triton_toolchain
 from klrepro.recipe.choice import choose_study
-from klrepro.recipe.estimate import one_of_each_arm, scratch_gb
+from klrepro.recipe.estimate import estimate_cost, one_of_each_arm, scratch_gb
 from klrepro.recipe.footprint import Footprint
 from klrepro.recipe.model_shape import shape_of
 from klrepro.recipe.plan import make_plan
+from klrepro.recipe.schema import Hardware
 from klrepro.record.store import RunRecord, find_records
 from klrepro.request import Request, read_request
 from klrepro.room import check_disk, check_memory
 from klrepro.scheduling import SCHEDULER_PID, Invocation
 from klrepro.share.client import HOW_TO_LOG_IN
-from klrepro.terminal import errors_as_messages, say
+from klrepro.terminal import duration, errors_as_messages, say
 from klrepro.train.opening import check_same_recipe
 from klrepro.workflow import Workflow, plan_workflow
 
@@ -41,8 +42,14 @@ def open_workflow(config: Mapping[str, Any], invocation: Invocation) -> tuple[Wo
         _check_placement(workflow, request, invocation)
         _check_inputs(workflow)
         _check_earlier_runs(workflow, request)
-        if not invocation.submits_jobs:
+        if invocation.submits_jobs:
+            hardware = _for_a_job(workflow, machine, invocation.train_minutes or JOB_MINUTES)
+        else:
             _check_memory(workflow, machine)
+        if not invocation.is_dry_run:  # it may install vLLM
+            require_software(workflow.plan.recipe)
+        if hardware.device == "cuda" and not invocation.submits_jobs:
+            require_triton_toolchain()
         here = 1 if request.cluster else machine.runs_at_once(hardware)
         at_once = _fit_to_disk(workflow, invocation.max_jobs if invocation.submits_jobs else here)
         for run in workflow.unfinished_runs:
@@ -76,6 +83,18 @@ def _check_memory(workflow: Workflow, machine: Machine) -> None:
             check_memory(Footprint(run.recipe, run.verl, shape), machine)
 
 
+def _for_a_job(workflow: Workflow, machine: Machine, minutes: int) -> Hardware:
+    """What a job must be given. A run can take any number of jobs, if each is long enough to reach a checkpoint."""
+    hardware = workflow.plan.recipe.hardware
+    estimate = estimate_cost(workflow.plan, machine, workflow.folders, workflow.unfinished_runs)
+    if workflow.unfinished_runs and (hours := estimate.at_risk_hours or 0) * 60 > minutes:
+        raise InputError(
+            f"A run would never finish: by the estimate, {duration(hours * 3600)} lie between two checkpoints, and a "
+            f"job may take {duration(minutes * 60)}. Pass --set-resources train:runtime=MINUTES, or set save_every."
+        )
+    return hardware.model_copy(update={"host_memory_gb": max(hardware.host_memory_gb, estimate.host_memory_gb or 0)})
+
+
 def _fit_to_disk(workflow: Workflow, at_once: int) -> int:
     """As many of them as the disk holds. Runs that start together would each see it still empty."""
     runs, shape = workflow.unfinished_runs, shape_of(workflow.plan.recipe.model)
@@ -98,7 +117,6 @@ def _check_inputs(workflow: Workflow) -> None:
             find_file(workflow.folders.gsm8k, split)
     if folder := recipe.model.local_folder():
         check_folder(folder)
-    require_software(recipe)
 
 
 def _check_earlier_runs(workflow: Workflow, request: Request) -> None:

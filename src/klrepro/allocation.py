@@ -10,7 +10,8 @@ SLOTS = "run_slots"
 _CORES_A_GPU = 4
 _CORES_WITHOUT_GPUS = 2
 _MEMORY_MARGIN = 1.25  # the recipe's figure is the least that a machine must have
-_MINUTES = 8 * 60  # a run that needs more is submitted again, and continues from its checkpoint
+_EVALUATION_GB = 48  # nothing is offloaded there: the host only reads the weights
+JOB_MINUTES = 8 * 60  # a run that needs more is submitted again, and continues from its checkpoint
 
 
 @dataclass(frozen=True)
@@ -27,12 +28,14 @@ class Allocation:
         if not self.is_submitted:
             return {SLOTS: 1}
         memory = math.ceil(self.hardware.host_memory_gb * _MEMORY_MARGIN * 1e9 / 2**20)
-        gpus = {"gpu": self.hardware.ranks} if self.hardware.device == "cuda" else {}
-        return {SLOTS: 1, "nodes": 1, "cpus_per_task": self._cores, "mem_mb": memory, "runtime": _MINUTES, **gpus}
+        # By default the executor asks for a task for each GPU, and so for that many times the CPUs.
+        gpus = {"gpu": self.hardware.ranks, "tasks_per_gpu": 0} if self.hardware.device == "cuda" else {}
+        return {SLOTS: 1, "nodes": 1, "cpus_per_task": self._cores, "mem_mb": memory, "runtime": JOB_MINUTES, **gpus}
 
     @property
     def for_evaluation(self) -> "Allocation":
-        return replace(self, hardware=self.hardware.model_copy(update={"ranks": 1}))
+        memory = min(self.hardware.host_memory_gb, _EVALUATION_GB)
+        return replace(self, hardware=self.hardware.model_copy(update={"ranks": 1, "host_memory_gb": memory}))
 
     @property
     def _cores(self) -> int:

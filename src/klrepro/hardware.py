@@ -2,25 +2,18 @@
 
 import os
 import platform
-import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
+from klrepro.nvml import Gpu, find_gpus
 from klrepro.recipe.schema import Hardware
+
+HOW_TO_STAY_ON_THE_CPU = "To use the CPU, put CUDA_VISIBLE_DEVICES= before the command."
 
 _MIN_COMPUTE_CAPABILITY = 8.0  # flash-attn 2 and bfloat16 need Ampere or newer
 _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
-
-
-@dataclass(frozen=True)
-class Gpu:
-    index: str
-    uuid: str
-    name: str
-    memory_gb: float
-    compute_capability: float
 
 
 @dataclass(frozen=True)
@@ -28,11 +21,16 @@ class Machine:
     gpus: tuple[Gpu, ...]
     cores: int
     memory_gb: float
+    gpu_fault: str | None = None
+    """Why a GPU that seems to be there cannot be used."""
 
     def describe(self) -> str:
         kinds = [f"{gpu.name} ({gpu.memory_gb:.0f} GB)" for gpu in self.gpus]
-        gpus = " and ".join(f"{kinds.count(kind)} x {kind}" for kind in dict.fromkeys(kinds)) or "no GPU"
-        return f"{gpus}, {self.cores} cores and {self.memory_gb:.0f} GB of memory"
+        gpus = " and ".join(f"{kinds.count(kind)} x {kind}" for kind in dict.fromkeys(kinds))
+        rest = f"{self.cores} cores and {self.memory_gb:.0f} GB of memory"
+        if self.gpu_fault:
+            return f"{gpus or 'no usable GPU'}, {rest}. {self.gpu_fault.removesuffix('.')}"
+        return f"{gpus or 'no GPU'}, {rest}"
 
     def able_gpus(self, needs: Hardware) -> list[Gpu]:
         recent = [gpu for gpu in self.gpus if gpu.compute_capability >= _MIN_COMPUTE_CAPABILITY]
@@ -63,7 +61,8 @@ def describe_needs(needs: Hardware) -> str:
 def detect_machine() -> Machine:
     limits = [path.read_text().strip() for path in _CONTAINER_LIMITS if path.exists()]
     memory = min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdigit())])
-    return Machine(_visible_gpus(), len(os.sched_getaffinity(0)), memory / 1e9)
+    gpus, fault = find_gpus()
+    return Machine(gpus, len(os.sched_getaffinity(0)), memory / 1e9, fault)
 
 
 def processor_name() -> str:
@@ -71,32 +70,3 @@ def processor_name() -> str:
         if line.startswith("model name"):
             return line.partition(":")[2].strip()
     return platform.machine()
-
-
-def _visible_gpus() -> tuple[Gpu, ...]:
-    installed = _installed_gpus()
-    if "CUDA_VISIBLE_DEVICES" not in os.environ:
-        return tuple(installed)
-    visible = []
-    for name in map(str.strip, os.environ["CUDA_VISIBLE_DEVICES"].split(",")):
-        named = [gpu for gpu in installed if name == gpu.index or (name[:4] == "GPU-" and gpu.uuid.startswith(name))]
-        if len(named) != 1 or named[0] in visible:
-            break  # as CUDA does at the first entry that it cannot use
-        visible += named
-    return tuple(visible)
-
-
-def _installed_gpus() -> list[Gpu]:
-    query = ["nvidia-smi", "--query-gpu=index,uuid,name,memory.total,compute_cap", "--format=csv,noheader,nounits"]
-    try:
-        listing = subprocess.run(query, capture_output=True, text=True, check=True, timeout=60).stdout
-    except (OSError, subprocess.SubprocessError):
-        return []
-    gpus = []
-    for line in listing.splitlines():
-        try:
-            index, uuid, name, mebibytes, capability = map(str.strip, line.split(","))
-            gpus.append(Gpu(index, uuid, name, float(mebibytes) * 2**20 / 1e9, float(capability)))
-        except ValueError:
-            continue  # a warning, or a card that reports [N/A] for its memory
-    return gpus

@@ -10,16 +10,16 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from klrepro.data.models import prepare_model, quiet_hub
+from klrepro.data.models import quiet_hub
 from klrepro.data.prepare import prepare_data
 from klrepro.data.problems import read_splits, split_file
 from klrepro.errors import KlreproError, brief
-from klrepro.files import write_atomically
+from klrepro.files import write_atomically, write_json
 from klrepro.hardware import detect_machine
 from klrepro.recipe.plan import data_folder
 from klrepro.request import read_request
 from klrepro.review import published_folder, reviewed_folder
-from klrepro.scheduling import SCHEDULER_PID, failure_note
+from klrepro.scheduling import SCHEDULER_PID, cause_file, failure_note
 from klrepro.terminal import INTERRUPTED, errors_as_messages, printable, say
 from klrepro.train.processes import stop_with
 from klrepro.train.rehearsal import Rehearsal
@@ -37,15 +37,14 @@ def problems(config: Config) -> None:
 
 
 def model(config: Config) -> None:
-    wanted = plan_workflow(config).plan.recipe.model
-    say(f"Preparing the model {wanted.name}.")
-    prepare_model(wanted, say)
+    workflow = plan_workflow(config)
+    say(f"Preparing the model {workflow.plan.recipe.model.name}.")
+    workflow.prepare_model()
 
 
 def rehearse(config: Config, arm: str) -> None:
     workflow = plan_workflow(config)
-    model = prepare_model(workflow.plan.recipe.model, say)
-    Rehearsal(workflow.plan, arm, workflow.folders).perform(model, read_request(config).cluster)
+    Rehearsal(workflow.plan, arm, workflow.folders).perform(workflow.prepare_model(), read_request(config).cluster)
     say(workflow.cost_of_the_rest(detect_machine()))
 
 
@@ -55,7 +54,7 @@ def train(config: Config, arm: str, seed: str) -> None:
     if workflow.record_of(run).is_finished():
         return
     with _reporting_what_there_is_on_failure(workflow):
-        model, cluster = prepare_model(run.recipe.model, say), read_request(config).cluster
+        model, cluster = workflow.prepare_model(), read_request(config).cluster
         train_run(workflow.plan, run, model, workflow.folders, workflow.live_target(), cluster=cluster)
 
 
@@ -129,6 +128,7 @@ def main() -> None:
     note = failure_note(options.log.parent, scheduler)
 
     with errors_as_messages():
+        cause_file(options.log).unlink(missing_ok=True)
         try:
             _JOBS[options.job](options.config, *options.arguments)
         except KeyboardInterrupt:
@@ -139,6 +139,7 @@ def main() -> None:
             with contextlib.suppress(OSError):  # the cause may be a full disk
                 write_atomically(options.log, traceback.format_exc())
                 write_atomically(note, str(failure.exit_code))
+                write_json(cause_file(options.log), {"message": str(failure), "exit_code": failure.exit_code})
             raise failure from None
 
 

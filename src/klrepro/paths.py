@@ -11,6 +11,7 @@ WORKFLOW_ROOT = PACKAGE / "bundled" if (PACKAGE / "bundled").is_dir() else PACKA
 
 REFERENCE_RESULTS = WORKFLOW_ROOT / "results/reference"
 PREPARED = Path("data/prepared")
+SHARED_MEMORY = Path("/dev/shm")
 
 
 @dataclass(frozen=True)

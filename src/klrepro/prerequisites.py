@@ -1,10 +1,16 @@
 """The software that a command needs beyond the light install."""
 
 import importlib.util
+import os
 import shutil
+import subprocess
+import sys
+import sysconfig
 from dataclasses import replace
+from pathlib import Path
 
 from klrepro.errors import HOW_TO_INSTALL_TRAINING, InputError
+from klrepro.paths import WORKFLOW_ROOT
 from klrepro.recipe.plan import Plan
 from klrepro.recipe.schema import Recipe
 
@@ -17,18 +23,36 @@ def require_training() -> None:
 
 
 def require_vllm(*others: str) -> None:
+    if _missing("vllm") and Path(sys.prefix) == WORKFLOW_ROOT / ".venv" and (Path(sys.prefix) / ".location").exists():
+        subprocess.run([WORKFLOW_ROOT / "run", "--with-vllm", "true"], check=False)  # this environment is ./run's
+        importlib.invalidate_caches()
     if missing := _missing("vllm", *others):
+        locks = "requirements/vllm.txt" + " and then requirements/flash-attn.txt" * bool(others)
         raise InputError(
-            f"GPUs need {missing}. Use ./run, or install requirements/vllm.txt and then requirements/flash-attn.txt "
-            "with pip's --no-deps. CUDA_VISIBLE_DEVICES= keeps a command on the CPU."
+            f"This needs {missing}. Use ./run, or install {locks} with pip's --no-deps. "
+            "On the CPU, the engine torch needs no more than is installed."
         )
 
 
 def require_software(recipe: Recipe) -> None:
-    if recipe.hardware.device == "cuda":
-        require_vllm("flash_attn")
+    if recipe.rollout_engine == "vllm":
+        require_vllm(*["flash_attn"] * (recipe.hardware.device == "cuda"))
     if recipe.running.profile_steps and not shutil.which("nsys"):
         raise InputError("running.profile_steps needs Nsight Systems, and there is no nsys on PATH.")
+
+
+def require_triton_toolchain() -> None:
+    """Triton builds a C module before its first kernel. This looks where it does, on the machine that has the GPU."""
+    compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    if not any(map(shutil.which, compilers)):
+        raise InputError(
+            f"On GPUs, Triton needs a C compiler, and there is no {' or '.join(compilers)} on PATH. "
+            "Install gcc, or name a compiler in CC."
+        )
+    scheme = sysconfig.get_default_scheme().replace("posix_local", "posix_prefix")
+    if not (header := Path(sysconfig.get_path("include", scheme), "Python.h")).exists():
+        package = f"python{sysconfig.get_python_version()}-dev"
+        raise InputError(f"On GPUs, Triton needs Python's headers, and there is no {header}. Install {package}.")
 
 
 def without_missing_engines(plan: Plan) -> Plan:

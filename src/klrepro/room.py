@@ -7,12 +7,10 @@ from pathlib import Path
 
 from klrepro.errors import InputError
 from klrepro.hardware import Machine
-from klrepro.paths import nearest_existing
-from klrepro.recipe.footprint import Footprint
+from klrepro.paths import SHARED_MEMORY, nearest_existing
+from klrepro.recipe.footprint import Footprint, as_sum
 
-SHARED_MEMORY = Path("/dev/shm")
-
-_SHARED_GB_A_GPU = 1  # our rule of thumb for NCCL's and vLLM's buffers; a container's default is 0.064 in all
+_SHARED_GB_A_RANK = 1  # our rule of thumb for NCCL's and vLLM's buffers; a container's default is 0.064 in all
 
 
 def check_disk(scratch: Path, needed_gb: float, begun: Iterable[Path] = ()) -> float:
@@ -30,11 +28,11 @@ def check_memory(footprint: Footprint, machine: Machine) -> None:
     hardware = footprint.recipe.hardware
     if footprint.host > machine.memory_gb:
         raise InputError(
-            f"model.name={footprint.recipe.model.name} keeps {footprint.host:.0f} GB of weights and optimizer state in "
-            f"host memory, and this machine has {machine.memory_gb:.0f} GB. Use a smaller model or a larger machine."
+            f"model.name={footprint.recipe.model.name} needs host memory of {as_sum(footprint.host_terms)}, and this "
+            f"machine has {machine.memory_gb:.0f} GB. Use a smaller model or a larger machine."
         )
-    if hardware.device == "cuda":
-        needed_gb = _SHARED_GB_A_GPU * hardware.ranks_per_node
+    if footprint.recipe.rollout_engine == "vllm":
+        needed_gb = _SHARED_GB_A_RANK * hardware.ranks_per_node
         free_gb = shutil.disk_usage(SHARED_MEMORY).free / 1e9 if SHARED_MEMORY.is_dir() else 0
         if free_gb < needed_gb:
             raise InputError(

@@ -43,7 +43,18 @@ class Jobs:
 
     def _is_worth_showing(self, message: logging.LogRecord) -> bool:
         """Once a job has stated the cause of its failure, Snakemake's account of the command would only bury it."""
-        return not (self.failure_note.exists() or message.getMessage().startswith(_SCHEDULER_CHATTER))
+        is_chatter = event_of(message) == "job_info" or message.getMessage().startswith(_SCHEDULER_CHATTER)
+        return not (self.failure_note.exists() or is_chatter)
+
+
+def event_of(message: logging.LogRecord) -> str:
+    """Snakemake's name for the kind of message."""
+    return str(vars(message).get("event"))
+
+
+def cause_file(log: Path) -> Path:
+    """Where a job leaves its error, for a scheduler on another machine."""
+    return log.with_suffix(".cause")
 
 
 def failure_note(logs: Path, scheduler_pid: int | str) -> Path:
@@ -56,6 +67,9 @@ class Invocation:
     submits_jobs: bool
     max_jobs: int
     is_inside_a_job: bool
+    is_dry_run: bool = False
+    train_minutes: int | None = None
+    """The time limit that the user has given the jobs that train."""
 
     @property
     def only_reviews(self) -> bool:
@@ -74,4 +88,13 @@ def read_invocation() -> Invocation:
         submits_jobs=arguments.executor not in (None, "local", "dryrun", "touch"),
         max_jobs=arguments.jobs or 1,
         is_inside_a_job=arguments.mode.name != "DEFAULT",
+        is_dry_run=arguments.dryrun,
+        train_minutes=_minutes(arguments.set_resources.get("train", {}).get("runtime")),
     )
+
+
+def _minutes(resource: Any) -> int | None:
+    """An expression has a value only for a job, so it is taken to allow any length."""
+    if resource is None:
+        return None
+    return sys.maxsize if resource.is_evaluable() else resource.value

@@ -6,7 +6,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from klrepro.data.models import PreparedModel
 from klrepro.data.problems import SPLITS, split_file
+from klrepro.data.study_model import prepare_study_model
 from klrepro.files import digest_of_value
 from klrepro.hardware import Machine
 from klrepro.paths import PACKAGE, PREPARED, WORKFLOW_ROOT, Folders, run_folder
@@ -19,7 +21,7 @@ from klrepro.record.store import RunRecord, find_records
 from klrepro.request import read_request
 from klrepro.scheduling import Jobs
 from klrepro.share.client import Target, has_login, mode
-from klrepro.terminal import errors_as_messages
+from klrepro.terminal import errors_as_messages, say
 from klrepro.train.rehearsal import Rehearsal
 
 REPORT_FILES = ("summary.json", "report.html", "report.md")
@@ -48,11 +50,21 @@ class Workflow:
     def model_marker(self) -> Path:
         return PREPARED / f".model-{digest_of_value(self.plan.recipe.model.model_dump())[:12]}"
 
+    def prepare_model(self) -> PreparedModel:
+        return prepare_study_model(self.plan.recipe.model, self.results, say)
+
     def record_of(self, run: Run) -> RunRecord:
         return RunRecord(self.plan.record_folder(run, self.folders))
 
     def run_marker(self, arm: str, seed: int | str) -> Path:
         return self.results / run_folder(arm, seed) / ".done"
+
+    def run_log(self, arm: str, seed: int | str) -> Path:
+        return self.jobs.logs / f"{arm}-{seed}.log"
+
+    @property
+    def records_by_log(self) -> dict[Path, RunRecord]:
+        return {self.run_log(run.arm, run.seed): self.record_of(run) for run in self.plan.runs}
 
     @property
     def run_markers(self) -> list[Path]:

@@ -5,6 +5,9 @@ from klrepro.analysis.study import Study
 from klrepro.recipe.load import flatten
 from klrepro.record.manifest import Manifest
 
+# They change what is learnt. The protocol cannot name them: every stored run holds its hash.
+_YOUNGER_THAN_THE_PROTOCOL = {"data.shots": 0, "format_score": 0.0}
+
 
 def why_out_of_scope(study: Study, scope: Scope) -> str | None:
     first = study.first
@@ -35,8 +38,8 @@ def why_too_early(study: Study, scope: Scope) -> str | None:
 
 def _changed_settings(manifest: Manifest, scope: Scope, protocol: Protocol) -> list[str]:
     """The manifest's own list misses an edit to the recipe files, so the recipe is held to the protocol's too."""
-    recipe = dict(flatten(manifest.config["recipe"]))
-    pinned = protocol.recipe | scope.arms[manifest.arm]
+    recipe = _YOUNGER_THAN_THE_PROTOCOL | dict(flatten(manifest.config["recipe"]))
+    pinned = _YOUNGER_THAN_THE_PROTOCOL | protocol.recipe | scope.arms[manifest.arm]
     changed = {key for key, value in pinned.items() if recipe.get(key) != value} | set(manifest.changes)
     return sorted(changed - set(protocol.harmless_changes))
 

@@ -18,7 +18,7 @@ from klrepro.scoring import SCORER_VERSION
 SUMMARY = "summary.json"
 
 # Raise this whenever the same records and scores would give another summary or other words in the report.
-REPORT_VERSION = 1
+REPORT_VERSION = 2
 
 Summary = dict[str, Any]
 

@@ -12,6 +12,7 @@ from klrepro.record.history import History, Line, surviving
 from klrepro.record.manifest import Manifest
 
 SAMPLES = "training/samples"
+SAVE_SECONDS = "timing_s/save_checkpoint"
 _WORKER_MEMORY = ("actor/perf/max_memory_allocated_gb", "critic/perf/max_memory_allocated_gb")
 
 
@@ -46,6 +47,10 @@ class Training:
     peak_memory_gb: float | None
     """Of the fullest GPU; on a CPU, of the largest worker."""
     costs: list[Cost]
+    mean_reward: float | None = None
+    """Over the training samples, with the format score and before the KL penalty."""
+    mean_reference_kl: float | None = None
+    """The same as mean_kl, by a name that says which KL it is."""
 
 
 def summarise_training(manifest: Manifest, history: History, lines: Sequence[Line]) -> Training:
@@ -74,6 +79,8 @@ def summarise_training(manifest: Manifest, history: History, lines: Sequence[Lin
         gpu_idle_share=_of(fmean, series(steps, "gpu/idle_share")),
         peak_memory_gb=_of(max, memory),
         costs=[_cost(lines, event["step"], manifest.hardware["ranks"]) for event in history.of("evaluation")],
+        mean_reward=_of(fmean, series(steps, "critic/score/mean")),
+        mean_reference_kl=_of(fmean, kl),
     )
 
 
@@ -86,7 +93,7 @@ def _of(statistic: Callable[[Sequence[float]], float], values: Sequence[float], 
 
 
 def _tokens_per_second(line: Line) -> float:
-    return line["perf/total_num_tokens"] / (line["timing_s/step"] - line.get("timing_s/save_checkpoint", 0))
+    return line["perf/total_num_tokens"] / (line["timing_s/step"] - line.get(SAVE_SECONDS, 0))
 
 
 def _end_of_stable_epoch(history: History) -> int | None:

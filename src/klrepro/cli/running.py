@@ -93,6 +93,9 @@ def evaluate(
         Path | None, typer.Option(metavar="FILE", help="For the answers; by default under results/.")
     ] = None,
     as_json: AsJson = False,
+    engine: Annotated[
+        Literal["vllm", "torch"] | None, typer.Option(help="By default vllm on a GPU, and else torch, on the CPU.")
+    ] = None,
 ) -> None:
     """Generate greedy answers and score them, outside training. The same command continues an interrupted one."""
     from klrepro.data.models import quiet_hub
@@ -100,5 +103,6 @@ def evaluate(
 
     quiet_hub(progress_bars=sys.stderr.isatty())
     problems: dict[str, Any] = {"data": data, "gsm8k": gsm8k, "split": split, "limit": limit}
-    found = evaluate_model(model, revision=revision, shots=shots, max_tokens=max_tokens, out=out, **problems)
+    generation: dict[str, Any] = {"shots": shots, "max_tokens": max_tokens, "engine": engine}
+    found = evaluate_model(model, revision=revision, out=out, **problems, **generation)
     show(found, describe_evaluation, as_json)

@@ -29,7 +29,7 @@ class _Request:
 class GenerationServer:
     def __init__(self, model_folder: str, config: Any) -> None:
         self._model = AutoModelForCausalLM.from_pretrained(
-            model_folder, dtype=torch.float32, attn_implementation=GROUPED_ATTENTION
+            model_folder, dtype=getattr(torch, config.dtype), attn_implementation=GROUPED_ATTENTION
         ).eval()
         self._config = config
         self._step: int | None = None

@@ -1,5 +1,6 @@
 """Writes a study's problems where verl will read them."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from klrepro.data.generated import generate_splits
@@ -14,4 +15,6 @@ def load_splits(name: str, gsm8k: Path | None = None) -> Splits:
 
 def prepare_data(data: Data, folder: Path, gsm8k: Path | None = None) -> None:
     whole = load_splits(data.name, gsm8k)
-    write_splits(folder, {split: whole[split][: getattr(data, split)] for split in SPLITS})
+    examples, whole["train"] = tuple(whole["train"][: data.shots]), whole["train"][data.shots :]
+    chosen = {split: whole[split][: getattr(data, split)] for split in SPLITS}
+    write_splits(folder, {split: [replace(each, examples=examples) for each in chosen[split]] for split in SPLITS})

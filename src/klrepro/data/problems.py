@@ -17,7 +17,9 @@ class Problem:
     prompt: str
     gold: str
     solution: str = ""
-    """Worked, for few-shot prompts. Training never sees it."""
+    """Worked, for when the problem is an example."""
+    examples: tuple["Problem", ...] = ()
+    """Asked and answered before it, as earlier turns of the chat."""
 
     @classmethod
     def asking(cls, id: str, question: str, gold: str, solution: str = "") -> "Problem":
@@ -29,7 +31,8 @@ class Problem:
 
     @property
     def messages(self) -> list[dict[str, str]]:
-        return [{"role": "user", "content": self.prompt}]
+        turns = [turn for each in self.examples for turn in (("user", each.prompt), ("assistant", each.solution))]
+        return [{"role": role, "content": content} for role, content in [*turns, ("user", self.prompt)]]
 
 
 Splits = dict[str, list[Problem]]
@@ -66,9 +69,10 @@ def read_splits(folder: Path) -> Splits:
         split: [
             Problem(
                 row["extra_info"]["id"],
-                row["prompt"][0]["content"],
+                row["prompt"][-1]["content"],
                 row["reward_model"]["ground_truth"],
                 row["solution"],
+                _examples_in(row["prompt"]),
             )
             for row in pq.read_table(split_file(folder, split)).to_pylist()
         ]
@@ -77,4 +81,11 @@ def read_splits(folder: Path) -> Splits:
 
 
 def digest_of_splits(splits: Splits) -> str:
-    return digest_of_value({split: [[p.id, p.prompt, p.gold] for p in problems] for split, problems in splits.items()})
+    return digest_of_value(
+        {split: [[p.id, p.prompt, p.gold, *p.messages[:-1]] for p in problems] for split, problems in splits.items()}
+    )
+
+
+def _examples_in(messages: list[dict[str, str]]) -> tuple[Problem, ...]:
+    pairs = enumerate(zip(messages[:-1:2], messages[1::2], strict=True))
+    return tuple(Problem(f"example-{number}", asked["content"], "", said["content"]) for number, (asked, said) in pairs)

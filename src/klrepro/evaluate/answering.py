@@ -39,10 +39,13 @@ class Evaluation:
     max_tokens: int
     stop_tokens: Sequence[str]
     gpu: Gpu | None
+    vllm_on_cpu: bool = False
+    dtype: str | None = None
+    """For vLLM. By default it is the model's own on a GPU, and float32 on the CPU."""
 
     @property
     def engine(self) -> str:
-        return VllmEngine.name if self.gpu else TransformersEngine.name
+        return VllmEngine.name if self.gpu or self.vllm_on_cpu else TransformersEngine.name
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -90,9 +93,10 @@ def _generate(evaluation: Evaluation, left: list[Problem], path: Path, report: C
             "Lower --shots or --max-tokens."
         )
     report(f"{len(left):,} of {len(evaluation.problems):,} problems to answer, with {evaluation.engine}.")
-    gpu = evaluation.gpu
     engine = (
-        VllmEngine(folder, limit, stop_ids, longest, gpu.index) if gpu else TransformersEngine(folder, limit, stop_ids)
+        VllmEngine(folder, limit, stop_ids, longest, evaluation.gpu.index if evaluation.gpu else None, evaluation.dtype)
+        if evaluation.engine == VllmEngine.name
+        else TransformersEngine(folder, limit, stop_ids)
     )
 
     left = sorted(left, key=lambda problem: len(prompts[problem.id]))  # a batch is padded to its longest prompt

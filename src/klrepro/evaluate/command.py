@@ -13,11 +13,11 @@ from klrepro.data.prepare import load_splits
 from klrepro.errors import InputError
 from klrepro.evaluate.answering import Evaluation, answer_problems, context_length
 from klrepro.files import read_yaml
-from klrepro.hardware import detect_machine
+from klrepro.hardware import HOW_TO_STAY_ON_THE_CPU, detect_machine
 from klrepro.leases import lease_any
-from klrepro.prerequisites import require_training, require_vllm
+from klrepro.prerequisites import require_training, require_triton_toolchain, require_vllm
 from klrepro.recipe.load import RECIPES
-from klrepro.recipe.schema import MINI_MODEL, Hardware, Model
+from klrepro.recipe.schema import MINI_MODEL, Hardware, Model, RolloutEngine
 from klrepro.report.parts import percent
 from klrepro.terminal import say
 
@@ -35,6 +35,7 @@ def evaluate_model(
     shots: int = 0,
     max_tokens: int | None = None,
     out: Path | None = None,
+    engine: RolloutEngine | None = None,
 ) -> dict[str, Any]:
     require_training()
     if not name:
@@ -42,11 +43,16 @@ def evaluate_model(
     base = read_yaml(RECIPES / "base.yaml")
     model = Model(name=name, revision=revision, stop_tokens=base["model"]["stop_tokens"])
     data = data or ("generated" if name == MINI_MODEL else "gsm8k")
-    splits, gpus = load_splits(data, gsm8k), detect_machine().able_gpus(_ONE_GPU)
+    splits, machine = load_splits(data, gsm8k), detect_machine()
+    gpus = [] if engine == "torch" else machine.able_gpus(_ONE_GPU)
+    if machine.gpu_fault and not gpus and engine != "torch":
+        raise InputError(f"{machine.gpu_fault} {HOW_TO_STAY_ON_THE_CPU}")
     if shots > len(splits["train"]):
         raise InputError(f"--shots can be at most {len(splits['train']):,}, the size of the training split.")
-    if gpus:
+    if gpus or engine == "vllm":
         require_vllm()
+    if gpus:
+        require_triton_toolchain()
     prepared = prepare_model(model, say)
     evaluation = Evaluation(
         model=prepared,
@@ -55,9 +61,11 @@ def evaluate_model(
         max_tokens=max_tokens or min(base["rollout"]["max_response_tokens"], context_length(prepared) // 2),
         stop_tokens=model.stop_tokens,
         gpu=None,
+        vllm_on_cpu=engine == "vllm" and not gpus,
     )
     label = re.sub(r"[^\w.-]", "-", model.public_name()) + "-" + evaluation.model.revision.removeprefix("sha256:")[:8]
-    out = out or Path("results/evaluate", label, f"{data}-{split}-{shots}-shot-{evaluation.max_tokens}.jsonl")
+    stem = f"{data}-{split}-{shots}-shot-{evaluation.max_tokens}" + (f"-{engine}" if engine else "")
+    out = out or Path("results/evaluate", label, f"{stem}.jsonl")
     with lease_any(gpus, say) as gpu:
         evaluation = replace(evaluation, gpu=gpu)
         scored, confidence = Scored.of(answer_problems(evaluation, out, say)), load_protocol().confidence

@@ -1,20 +1,27 @@
-"""Greedy generation: vLLM on a GPU, batched transformers otherwise. Both return tokens, with the stop token last."""
+"""Greedy generation: by vLLM, or on the CPU by our own decoder. Both return tokens, with the stop token last."""
 
 import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from klrepro.errors import InputError, brief
+from klrepro.cpu.vllm_plugin import cpu_variables
+from klrepro.errors import InputError, KlreproError, brief
+from klrepro.hardware import detect_machine
 
 Tokens = list[int]
 
 _VLLM_ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
-    "VLLM_LOGGING_LEVEL": "WARNING",
+    "VLLM_LOGGING_LEVEL": "ERROR",
     "VLLM_LOGGING_STREAM": "ext://sys.stderr",  # standard output is for --json
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",  # the warm-up would compile it, which takes the CUDA toolkit
+    # In this process, a failure keeps its cause, and a kill leaves no engine behind.
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
+    "GLOO_SOCKET_IFNAME": "lo",
 }
+_ON_THE_CPU = {"gpu_memory_utilization": 0.6, "max_num_seqs": 64, "max_num_batched_tokens": 2048}
 
 
 class TransformersEngine:
@@ -47,12 +54,32 @@ class VllmEngine:
     name = "vllm"
     batch_size = 512
 
-    def __init__(self, folder: Path, max_tokens: int, stop_ids: Sequence[int], longest_prompt: int, gpu: str) -> None:
-        os.environ.update(_VLLM_ENVIRONMENT, CUDA_VISIBLE_DEVICES=gpu)
+    def __init__(
+        self,
+        folder: Path,
+        max_tokens: int,
+        stop_ids: Sequence[int],
+        longest_prompt: int,
+        gpu: str | None,
+        dtype: str | None = None,
+    ) -> None:
+        """Without a `gpu` it runs on the CPU. Either way the process stays vLLM's: it cannot be undone."""
+        os.environ.update(_VLLM_ENVIRONMENT, CUDA_VISIBLE_DEVICES=gpu or "-1")
+        if not gpu:
+            os.environ.update(cpu_variables(detect_machine().memory_gb))
         import vllm
 
-        # Not the model's own generation config: a repetition penalty there would change greedy answers.
-        self._model = vllm.LLM(str(folder), max_model_len=longest_prompt + max_tokens, generation_config="vllm")
+        try:
+            self._model = vllm.LLM(
+                str(folder),
+                dtype=dtype or ("auto" if gpu else "float32"),
+                max_model_len=longest_prompt + max_tokens,
+                generation_config="vllm",  # a repetition penalty in the model's own would change greedy answers
+                use_tqdm_on_load=False,
+                **({} if gpu else _ON_THE_CPU),
+            )
+        except Exception as error:  # vLLM raises whatever its loaders do
+            raise KlreproError(f"vLLM could not start. {brief(error)}") from error
         self._sampling = vllm.SamplingParams(temperature=0, max_tokens=max_tokens, stop_token_ids=list(stop_ids))
 
     def generate(self, prompts: Sequence[Tokens]) -> list[Tokens]:

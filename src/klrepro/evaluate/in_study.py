@@ -2,21 +2,25 @@
 
 import contextlib
 import multiprocessing
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from klrepro.data.models import PreparedModel, prepare_model
+from klrepro.data.models import PreparedModel
 from klrepro.data.problems import read_splits
+from klrepro.data.study_model import prepare_study_model
 from klrepro.evaluate.answering import Evaluation, TooLongError, answer_problems
 from klrepro.files import digest_of_value
 from klrepro.hardware import detect_machine
 from klrepro.leases import lease_any
 from klrepro.paths import Folders
 from klrepro.recipe.plan import Plan, Run, data_folder
+from klrepro.record.answers import Answer
 from klrepro.record.evaluations import BASELINE, Note, StoredEvaluation, export_name
 from klrepro.record.store import RunRecord
 from klrepro.terminal import say
+from klrepro.train.processes import die_with_parent
 from klrepro.train.scratch import Scratch
 
 MAX_BASELINE_SHOTS = 4
@@ -35,7 +39,7 @@ def _evaluate_baseline(plan: Plan, folders: Folders) -> None:
     stored = StoredEvaluation(results, BASELINE)
     if stored.is_of(start_id):
         return
-    label, model = "few-shot baseline", prepare_model(run.recipe.model, say)
+    label, model = "few-shot baseline", prepare_study_model(run.recipe.model, results, say)
     for shots in range(MAX_BASELINE_SHOTS, 0, -1):
         with contextlib.suppress(TooLongError):
             return _evaluate(label, run, model, shots, stored, (start_id, 0), folders.scratch / plan.folder)
@@ -53,7 +57,8 @@ def reevaluate_export(plan: Plan, run: Run, folders: Folders) -> None:
         return
     if not (epochs and export and export["finite"] and scratch.export.exists()):
         return _tell(label, f"not evaluated again: {scratch.export} holds no finite weights of an evaluated epoch.")
-    _evaluate(label, run, PreparedModel(scratch.export, run_id), 0, stored, (run_id, epochs[0]), scratch.folder)
+    model = PreparedModel(scratch.export, run_id)
+    _evaluate(label, run, model, run.recipe.data.shots, stored, (run_id, epochs[0]), scratch.folder)
 
 
 def _tell(label: str, message: str) -> None:
@@ -68,15 +73,29 @@ def _evaluate(
         evaluation = Evaluation(
             model=model,
             problems=splits["test"],
-            examples=splits["train"][:shots],
+            examples=[*splits["train"][0].examples, *splits["train"]][:shots],
             max_tokens=run.verl["data"]["max_response_length"],
             stop_tokens=run.recipe.model.stop_tokens,
             gpu=gpu,
+            vllm_on_cpu=run.recipe.rollout_engine == "vllm" and not gpu,
+            dtype=run.recipe.dtype,
         )
         progress = scratch / "evaluations" / f"{digest_of_value(evaluation.settings)[:12]}.jsonl"
-        if gpu:  # vLLM gives a card's memory back only when its process ends
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                answers = pool.submit(answer_problems, evaluation, progress, tell).result()
+        if run.recipe.rollout_engine == "vllm":
+            answers = _answer_in_a_new_process(evaluation, progress, tell)
         else:
             answers = answer_problems(evaluation, progress, tell)
     stored.write(Note(of=of[0], epoch=of[1], shots=len(evaluation.examples), engine=evaluation.engine), answers)
+
+
+def _answer_in_a_new_process(evaluation: Evaluation, progress: Path, tell: Callable[[str], None]) -> list[Answer]:
+    """vLLM gives its memory back only when its process ends."""
+    pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), initializer=die_with_parent)
+    try:
+        return pool.submit(answer_problems, evaluation, progress, tell).result()
+    except KeyboardInterrupt:
+        for process in multiprocessing.active_children():  # or the pool would wait for all the answers
+            process.kill()
+        raise
+    finally:
+        pool.shutdown()

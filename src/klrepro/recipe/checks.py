@@ -13,7 +13,7 @@ from klrepro.recipe.kl_schedule import MAX_KL_ERROR
 from klrepro.recipe.load import flatten
 from klrepro.recipe.model_shape import Shape, shape_of
 from klrepro.recipe.schema import Recipe
-from klrepro.recipe.translate import REFERENCE, ROLLOUT, longest_sequence
+from klrepro.recipe.translate import REFERENCE, ROLLOUT, longest_sequence, rewards_in_loop
 
 _SPLIT_SIZES = {"gsm8k": gsm8k.SPLIT_SIZES, "generated": generated.SPLIT_SIZES}
 
@@ -22,6 +22,10 @@ def check_recipe(recipe: Recipe, verl: VerlConfig) -> None:
     for split, available in _SPLIT_SIZES[recipe.data.name].items():
         if getattr(recipe.data, split) > available:
             raise InputError(f"data.{split} can be at most {available}, the size of that split of {recipe.data.name}.")
+    if recipe.data.train + recipe.data.shots > (available := _SPLIT_SIZES[recipe.data.name]["train"]):
+        raise InputError(
+            f"Worked examples are not trained on, so data.train and data.shots can add up to at most {available}."
+        )
     if recipe.hardware.nodes > recipe.hardware.ranks:
         raise InputError("hardware.nodes can be at most hardware.ranks, which counts the ranks of all nodes.")
     if verl["critic"]["enable"] is None:
@@ -55,10 +59,12 @@ def hardware_obstacle(recipe: Recipe) -> str | None:
     if recipe.hardware.device == "cpu":
         if recipe.engine != "fsdp2":
             return f"engine={recipe.engine} needs GPUs. The CPU plug-ins have only fsdp2."
-        if recipe.packing:
-            return "packing=true needs flash-attn, and so GPUs."
         if recipe.running.profile_steps:
             return "running.profile_steps needs Nsight Systems, and so GPUs."
+    elif recipe.rollout_engine == "torch":
+        return "rollout.engine=torch runs only on the CPU. GPUs use vllm."
+    elif recipe.dtype == "float32":
+        return "precision=float32 runs only on the CPU, since flash-attn takes no float32."
     if recipe.algorithm == "ppo" and not math.isclose(ranks * share, recipe.critic_ranks):
         return f"critic.device_share ({share:g}) of hardware.ranks ({ranks}) is not a whole number of ranks."
     return None
@@ -95,8 +101,10 @@ def _check_sizes(recipe: Recipe, verl: VerlConfig) -> None:
             _require_divides(f"verl.{role}.{key}", section[key], "a rank's share of a batch", share)
 
     _require_divides("rollout.tensor_parallel", tensor_parallel, _ranks_name(recipe, "actor"), recipe.actor_ranks)
-    if recipe.hardware.device == "cpu" and tensor_parallel != 1:
-        raise InputError("On the CPU, rollout.tensor_parallel must be 1.")
+    if recipe.rollout_engine == "torch" and tensor_parallel != 1:
+        raise InputError("With the torch decoder, rollout.tensor_parallel must be 1. Or set rollout.engine=vllm.")
+    if not rewards_in_loop(recipe) and not verl["reward"]["num_workers"] > 0:
+        raise InputError("With a verl.reward setting, verl's workers compute the reward: num_workers must be above 0.")
 
 
 def _check_lengths(verl: VerlConfig) -> None:

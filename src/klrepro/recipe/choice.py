@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from klrepro.errors import InputError
-from klrepro.hardware import Machine, describe_needs
+from klrepro.hardware import HOW_TO_STAY_ON_THE_CPU, Machine, describe_needs
 from klrepro.recipe.load import load_recipe, load_study, parse_settings
 from klrepro.recipe.schema import Hardware
 
 _LARGEST_FIRST = ("paper", "origin", "pilot", "mini")
-_DEFAULTS = ("paper", "origin", "mini")  # pilot is slow and learns nothing, so it runs only by name
+_DEFAULTS = ("paper", "origin", "mini")  # pilot is slow, so it runs only by name
 
 
 def choose_study(asked: str | None, settings: Mapping[str, Any], machine: Machine) -> tuple[str, str]:
@@ -21,6 +21,8 @@ def choose_study(asked: str | None, settings: Mapping[str, Any], machine: Machin
             return asked, f"You asked for it. {has}"
         raise InputError(f"The study '{asked}' needs {describe_needs(needs)}. {has}\n{_instead(asked, machine)}")
 
+    if machine.gpu_fault and not machine.fits(_needs(_DEFAULTS[0], settings)):  # a smaller study would hide the fault
+        raise InputError(f"{has}\nMend that, or name a study with study=NAME. {HOW_TO_STAY_ON_THE_CPU}")
     too_large: list[str] = []
     for name in _DEFAULTS:
         needs = _needs(name, settings)

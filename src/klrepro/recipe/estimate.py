@@ -10,9 +10,8 @@ from klrepro.paths import Folders
 from klrepro.recipe.footprint import Footprint, as_sum
 from klrepro.recipe.model_shape import Shape, shape_of
 from klrepro.recipe.plan import Plan, Run
-from klrepro.recipe.timing import Pace, read_paces, seconds_for
-from klrepro.record.provenance import hardware_used
-from klrepro.record.store import find_records
+from klrepro.recipe.timing import RunTime, known_paces, time_of
+from klrepro.terminal import duration
 
 
 @dataclass(frozen=True)
@@ -29,6 +28,11 @@ class Estimate:
     gpu_memory_gb: float | None
     disk_gb: float | None
     basis: str
+    host_memory_gb: float | None = None
+    save_hours: float | None = None
+    """The part of all runs' time that goes to checkpoints."""
+    at_risk_hours: float | None = None
+    """The most that one fault can lose."""
 
 
 def estimate_cost(
@@ -38,9 +42,10 @@ def estimate_cost(
     runs, hardware, shape = runs or plan.runs, plan.recipe.hardware, shape_of(plan.recipe.model)
     at_once, on_gpus = min(at_once or machine.runs_at_once(hardware), len(runs)), hardware.device == "cuda"
     like = one_of_each_arm(runs)
-    paces = _paces(plan, machine, folders)
-    timings = {arm: seconds_for(run, paces) for arm, run in like.items()}
-    hours = [timing[0] / 3600 for run in runs if (timing := timings[run.arm])]
+    paces = known_paces(plan, machine, folders)
+    times = {arm: time_of(run, paces) for arm, run in like.items()}
+    known = [time for run in runs if (time := times[run.arm])]
+    hours, knows_saves = [time.seconds / 3600 for time in known], sum(time.save > 0 for time in known) == len(runs)
     device_hours = round(sum(hours) * hardware.ranks, 2) if len(hours) == len(runs) else None
     footprints = [Footprint(run.recipe, run.verl, shape) for run in like.values()] if shape else []
     largest = max(footprints, key=lambda footprint: footprint.gpu_peak) if footprints and on_gpus else None
@@ -53,7 +58,10 @@ def estimate_cost(
         wall_hours=None if device_hours is None else round(_wall_time(hours, at_once), 3),
         gpu_memory_gb=round(largest.gpu_peak, 1) if largest else None if on_gpus else 0.0,
         disk_gb=round(scratch_gb(runs, shape, at_once), 2) if shape else None,
-        basis="\n".join([*_time_basis(timings), *_size_basis(footprints, largest)]),
+        basis="\n".join([*_time_basis(times), *_save_basis(times), *_size_basis(footprints, largest)]),
+        host_memory_gb=round(max(footprint.host for footprint in footprints), 1) if footprints else None,
+        save_hours=round(sum(time.saves * time.save for time in known) / 3600, 3) if knows_saves else None,
+        at_risk_hours=round(max(time.at_risk for time in known) / 3600, 3) if knows_saves else None,
     )
 
 
@@ -73,28 +81,29 @@ def scratch_gb(runs: Sequence[Run], shape: Shape, at_once: int) -> float:
     return sum(kept) + sum(footprint.export for footprint in footprints)
 
 
-def _paces(plan: Plan, machine: Machine, folders: Folders) -> list[Pace]:
-    used = hardware_used(machine, plan.recipe.hardware)
-    here = {key: used[key] for key in ("gpus", "processor", "cores")}
-    finished = [record for study in sorted(folders.results.glob("*/")) for record in find_records(study)]
-    rehearsals = sorted(folders.rehearsals(plan.folder).glob(f"*/results/{plan.folder}"))
-    # Under a scheduler, a rehearsal ran where the runs will, and not here.
-    rehearsed = [record for study in rehearsals for record in find_records(study)]
-    return read_paces(finished, "this machine's finished runs", here) + read_paces(rehearsed, "the rehearsal")
-
-
 def _wall_time(hours: Sequence[float], at_once: int) -> float:
     ends = [0.0] * at_once
-    for duration in hours:
-        heapq.heapreplace(ends, ends[0] + duration)
+    for length in hours:
+        heapq.heapreplace(ends, ends[0] + length)
     return max(ends)
 
 
-def _time_basis(timings: dict[str, tuple[float, str] | None]) -> list[str]:
+def _time_basis(times: dict[str, RunTime | None]) -> list[str]:
     arms = defaultdict(list)
-    for arm, timing in timings.items():
-        arms[timing[1] if timing else "unknown until a run like it has finished here"].append(arm)
+    for arm, time in times.items():
+        arms[time.basis if time else "unknown until a run like it has finished here"].append(arm)
     return [f"Time{' of ' + ', '.join(names) if len(arms) > 1 else ''} is {basis}." for basis, names in arms.items()]
+
+
+def _save_basis(times: dict[str, RunTime | None]) -> list[str]:
+    arms = defaultdict(list)
+    for arm, time in times.items():
+        if time and time.save:
+            saves = (
+                f"{time.saves} of {duration(time.save)} a run, {time.saves * time.save / time.seconds:.0%} of its time"
+            )
+            arms[f"{saves}. A fault can lose up to {duration(time.at_risk)}"].append(arm)
+    return [f"Saves of {', '.join(names)}: {text}." for text, names in arms.items()]
 
 
 def _size_basis(footprints: Sequence[Footprint], largest: Footprint | None) -> list[str]:
@@ -104,6 +113,7 @@ def _size_basis(footprints: Sequence[Footprint], largest: Footprint | None) -> l
     lines = [f"Disk is arithmetic: up to {checkpoints:.3g} GB of checkpoints in a run, and {export:.3g} GB an export."]
     if largest:
         lines += [
+            f"Host memory is arithmetic: {as_sum(max(footprints, key=lambda each: each.host).host_terms)}.",
             f"GPU memory is arithmetic. In generation: {as_sum(largest.generating)}.",
             f"In an update, if every answer is as long as it may be: {as_sum(largest.updating())}.",
         ]

@@ -8,18 +8,26 @@ from klrepro.recipe.compose import VerlConfig
 from klrepro.recipe.load import flatten
 from klrepro.recipe.model_shape import Shape
 from klrepro.recipe.schema import Recipe
-from klrepro.recipe.translate import ACTOR, ROLLOUT, engines, longest_sequence
+from klrepro.recipe.translate import ACTOR, HELPER_COUNTS, ROLLOUT, engines, longest_sequence
 
 # Bytes for each parameter.
 _HALF, _WEIGHTS, _GRADIENTS, _MOMENTS = 2, 4, 4, 8
 _CONTEXTS_GB = 2  # CUDA's and NCCL's own, for the trainer and for vLLM
 _CHECKPOINTS_AT_ONCE = 2  # the rollback target, and the one that is being written
+_FIXED_HELPERS = 4  # the driver, the trainer, the queue's controller and the load balancer
+# Of host memory. The first two were measured on the CPU; a replica has a server and an engine. The last is assumed.
+_HELPER_GB, _VLLM_PROCESS_GB, _CUDA_PROCESS_GB = 0.6, 1.4, 3.0
 
 Terms = dict[str, float]
 
 
 def as_sum(terms: Terms) -> str:
     return " + ".join(f"{gb:.1f} {name}" for name, gb in terms.items()) + f" = {sum(terms.values()):.1f} GB"
+
+
+def _pinned_gb(matrices: list[int], ranks: int) -> float:
+    """One float32 copy. torch rounds each pinned block, here a rank's shard of a matrix, up to a power of two."""
+    return ranks * sum(2 ** (-(-_WEIGHTS * size // ranks) - 1).bit_length() for size in matrices) / 1e9
 
 
 @dataclass(frozen=True)
@@ -51,22 +59,30 @@ class Footprint:
 
     @property
     def host(self) -> float:
-        """On each node."""
-        if self.recipe.hardware.device == "cpu":
-            copies = 1 + self.recipe.actor_ranks  # the reference, and a model for each rollout server
-            total = self._models * (_WEIGHTS + _GRADIENTS + _MOMENTS) + copies * _WEIGHTS
-        else:
-            offloaded = sum(_WEIGHTS + _MOMENTS - self._kept_bytes(engine) for engine in self._trained)
-            total = offloaded + _HALF  # the reference
-        return self._gb(total) / self.recipe.hardware.nodes
+        """On each node; likewise `host_terms`."""
+        return sum(self.host_terms.values())
+
+    @property
+    def host_terms(self) -> Terms:
+        recipe, nodes = self.recipe, self.recipe.hardware.nodes
+        if recipe.hardware.device == "cuda":
+            offloaded = {"pinned for what is offloaded": self._offloaded, "pinned for the reference": self._reference}
+            return {name: gb / nodes for name, gb in (offloaded | {"for processes": self._processes}).items()}
+        trained = self._gb(self._models * (_WEIGHTS + _GRADIENTS + _MOMENTS) + _WEIGHTS)
+        a_rollout = self._vllm_share if recipe.rollout_engine == "vllm" else self._gb(_WEIGHTS)
+        return {"for the models": trained / nodes, "for rollouts": a_rollout * recipe.actor_ranks / nodes}
+
+    @property
+    def checkpoint(self) -> float:
+        return self._models * self._gb(_WEIGHTS + _MOMENTS)
 
     @property
     def checkpoints(self) -> float:
-        return _CHECKPOINTS_AT_ONCE * self._models * self._gb(_WEIGHTS + _MOMENTS)
+        return _CHECKPOINTS_AT_ONCE * self.checkpoint
 
     @property
     def export(self) -> float:
-        return self._gb(_HALF)
+        return self._gb(_WEIGHTS if self.recipe.dtype == "float32" else _HALF)
 
     def check_gpu_memory(self) -> None:
         """Refuses only what fails whatever the answers' lengths. The ladder sees to the rest."""
@@ -96,7 +112,7 @@ class Footprint:
 
     @property
     def _vllm_share(self) -> float:
-        return self._settings[f"{ROLLOUT}.gpu_memory_utilization"] * self.recipe.hardware.gpu_memory_gb
+        return self._settings[f"{ROLLOUT}.gpu_memory_utilization"] * self.recipe.device_memory_gb
 
     @property
     def _trained(self) -> list[str]:
@@ -111,6 +127,26 @@ class Footprint:
     def _resident(self) -> float:
         beside_the_actor = self._trained[:1] if self.recipe.critic_ranks else self._trained
         return self._gb(sum(map(self._kept_bytes, beside_the_actor))) / self.recipe.actor_ranks
+
+    @property
+    def _offloaded(self) -> float:
+        actor, *critic = self._trained
+        copies = {engine: (_WEIGHTS + _MOMENTS - self._kept_bytes(engine)) / _WEIGHTS for engine in self._trained}
+        body = self.shape.matrices if self.shape.tied else self.shape.matrices[:-1]  # a critic has no output layer
+        a_critic = _pinned_gb(body, self.recipe.critic_ranks or self.recipe.actor_ranks)
+        return copies[actor] * self._reference + sum(copies[engine] * a_critic for engine in critic)
+
+    @property
+    def _reference(self) -> float:
+        """verl keeps it in float32 too."""
+        return _pinned_gb(self.shape.matrices, self.recipe.actor_ranks)
+
+    @property
+    def _processes(self) -> float:
+        helpers = _FIXED_HELPERS + sum(self._settings[key] for key in HELPER_COUNTS)
+        replicas = self.recipe.actor_ranks // self._settings[f"{ROLLOUT}.tensor_model_parallel_size"]
+        with_cuda = self.recipe.hardware.ranks + self.recipe.actor_ranks  # the trainer's ranks, and vLLM's
+        return helpers * _HELPER_GB + 2 * replicas * _VLLM_PROCESS_GB + with_cuda * _CUDA_PROCESS_GB
 
     def _kept_bytes(self, engine: str) -> int:
         """What stays on the GPUs between a model's turns."""

@@ -2,7 +2,7 @@
 
 import json
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from klrepro.errors import InputError, brief
@@ -18,14 +18,24 @@ class Shape:
     heads: int
     kv_heads: int
     vocabulary: int
+    tied: bool = field(default=False, compare=False)
+    """Whether the output layer is the embedding."""
+
+    @property
+    def matrices(self) -> list[int]:
+        """The elements of each weight matrix, with the output layer last. Biases and norms count as MLP."""
+        embeddings = [self.vocabulary * self.hidden] * (1 if self.tied else 2)
+        attention = [self.hidden**2, self.hidden**2 * self.kv_heads // self.heads] * 2
+        mlp = ((self.parameters - sum(embeddings)) // self.layers - sum(attention)) // 3
+        return [*attention, mlp, mlp, mlp] * self.layers + embeddings
 
 
 # From the published configs, so that a plan needs no download.
 KNOWN_SHAPES = {
     "Qwen/Qwen2.5-7B": Shape(7_615_616_512, 28, 3584, 28, 4, 152064),
-    "Qwen/Qwen2.5-0.5B-Instruct": Shape(494_032_768, 24, 896, 14, 2, 151936),
-    "HuggingFaceTB/SmolLM2-135M-Instruct": Shape(134_515_008, 30, 576, 9, 3, 49152),
-    MINI_MODEL: Shape(260_640, 2, 96, 3, 3, 400),
+    "Qwen/Qwen2.5-0.5B-Instruct": Shape(494_032_768, 24, 896, 14, 2, 151936, tied=True),
+    "HuggingFaceTB/SmolLM2-135M-Instruct": Shape(134_515_008, 30, 576, 9, 3, 49152, tied=True),
+    MINI_MODEL: Shape(260_640, 2, 96, 3, 3, 400, tied=True),
 }
 _MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 
@@ -44,7 +54,10 @@ def read_shape(folder: Path) -> Shape | None:
     sizes += [config.get("num_key_value_heads") or heads, config.get("vocab_size")]
     known = [size for size in sizes if isinstance(size, int) and size > 0]
     parameters = sum(map(_count_parameters, folder.glob("*.safetensors")))
-    return Shape(parameters, *known) if parameters and known == sizes else None
+    if not (parameters and known == sizes):
+        return None
+    layers, hidden, heads, kv_heads, vocabulary = known
+    return Shape(parameters, layers, hidden, heads, kv_heads, vocabulary, bool(config.get("tie_word_embeddings")))
 
 
 def _count_parameters(path: Path) -> int:

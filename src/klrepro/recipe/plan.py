@@ -10,9 +10,10 @@ from klrepro.errors import InputError
 from klrepro.paths import PREPARED, Folders, run_folder, study_folder
 from klrepro.recipe.checks import check_recipe, hardware_obstacle
 from klrepro.recipe.compose import VerlConfig, compose_verl_config, run_length
-from klrepro.recipe.load import differing_keys, flatten, load_recipe, load_study
+from klrepro.recipe.load import differing_keys, flatten, load_recipe, load_study, validate
+from klrepro.recipe.save_schedule import SaveSchedule
 from klrepro.recipe.schema import Data, Recipe
-from klrepro.recipe.translate import PROFILERS, Settings
+from klrepro.recipe.translate import HELPER_COUNTS, PROFILERS, Settings
 
 # The section `running`, and what it sets in verl's config.
 _WITHOUT_EFFECT = ("running.", "trainer.logger", "global_profiler.", *PROFILERS, "actor_rollout_ref.rollout.profiler")
@@ -51,6 +52,12 @@ class Run:
     @property
     def skipped_each_epoch(self) -> int:
         return self.recipe.data.train % self.verl["data"]["train_batch_size"]
+
+    @property
+    def save_schedule(self) -> SaveSchedule:
+        is_fixed = self.recipe.save_every or "trainer.save_freq" in {key.lstrip("+") for key in self.recipe.verl}
+        share = 1.0 if is_fixed else self.recipe.running.max_save_share
+        return SaveSchedule(self.steps, self.verl["trainer"]["save_freq"], share)
 
     @property
     def config(self) -> dict[str, Any]:
@@ -133,10 +140,17 @@ def changed_keys(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
     return [key for key in differing_keys(old, new) if not key.removeprefix("verl.").startswith(_WITHOUT_EFFECT)]
 
 
+def changed_since(stored: Mapping[str, Any], run: Run) -> list[str]:
+    """What keeps `run` from being the run whose manifest has the config `stored`."""
+    recipe = validate(Recipe, stored["recipe"], "a stored recipe").model_dump()  # with the keys added since
+    changed = [key for key in changed_keys(recipe, run.config["recipe"]) if key != "hardware.host_memory_gb"]
+    return changed or [f"verl.{key}" for key in changed_keys(stored["verl"], run.verl) if key not in HELPER_COUNTS]
+
+
 def epoch_of(step: int, steps_per_epoch: int) -> int:
     """Steps and epochs count from 1; step 0 and epoch 0 are the time before training."""
     return -(-step // steps_per_epoch)
 
 
 def data_folder(data: Data) -> Path:
-    return PREPARED / f"{data.name}-{data.train}-{data.dev}-{data.test}"
+    return PREPARED / (f"{data.name}-{data.train}-{data.dev}-{data.test}" + f"-{data.shots}-shot" * bool(data.shots))

@@ -1,4 +1,7 @@
-"""Every setting of a recipe. The values are in recipes/."""
+"""Every setting of a recipe. The values are in recipes/.
+
+A key has a default here only if stored recipes may lack it. The default is then what those runs did.
+"""
 
 import re
 from pathlib import Path
@@ -12,6 +15,9 @@ Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
+
+RolloutEngine = Literal["vllm", "torch"]
+Precision = Literal["bfloat16", "float32"]
 
 MINI_MODEL = "mini"
 
@@ -50,6 +56,8 @@ class Data(Section):
     """A longer prompt is an error: nothing is cut or dropped."""
     skip_remainder: bool
     """Allow a batch size that does not divide train. Each epoch then skips the rest of its shuffle."""
+    shots: Annotated[int, Field(ge=0)] = 0
+    """Worked examples before every question: the first training problems, which are then not trained on."""
 
 
 class Actor(Section):
@@ -77,9 +85,11 @@ class Grpo(Section):
 class Rollout(Section):
     max_response_tokens: Count
     tensor_parallel: Count
-    """GPUs for each vLLM replica."""
+    """Ranks for each vLLM replica."""
     memory_share: Annotated[float, Field(gt=0, le=1)]
-    """vLLM's share of each GPU's whole memory."""
+    """vLLM's share of each GPU's whole memory; on the CPU, of a rank's part of hardware.host_memory_gb."""
+    engine: RolloutEngine | Literal["auto"] = "auto"
+    """What generates. 'torch' is our own decoder, for the CPU only. 'auto' is that on the CPU, and vLLM on GPUs."""
 
 
 class Kl(Section):
@@ -128,9 +138,11 @@ class Running(Section):
     start_minutes: Positive
     """The watchdog's limit for loading the models."""
     stall_minutes: Positive
-    """Its limit for one step, save or evaluation. Both limits double after each stall."""
+    """Its limit for a step, an evaluation, or a save that has stopped growing. Both double after each stall."""
     max_restarts: Annotated[int, Field(ge=0)]
     """Automatic restarts after failures or stalls, counted since the last new checkpoint."""
+    max_save_share: Annotated[float, Field(gt=0, le=1)] = 0.1
+    """The share of a run's time that checkpoints may take, when save_every is null. 1 saves after every epoch."""
 
 
 class Hardware(Section):
@@ -164,7 +176,11 @@ class Recipe(Section):
     packing: bool
     """Pack sequences and drop their padding."""
     save_every: Count | None
-    """Steps between checkpoints. null is one epoch."""
+    """Steps between checkpoints. null is after every epoch that running.max_save_share allows."""
+    precision: Precision | Literal["auto"] = "auto"
+    """Of the passes, the rollouts and the export. Weights and Adam stay float32. 'auto' is bfloat16 on GPUs only."""
+    format_score: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """The reward for a wrong answer in the right format, as in verl's GSM8K scorer. No reported score includes it."""
     actor: Actor
     critic: Critic
     grpo: Grpo
@@ -175,6 +191,24 @@ class Recipe(Section):
     hardware: Hardware
     verl: dict[str, Any]
     """Any of verl's settings by dotted name, applied last. A leading + adds one that its YAML does not list."""
+
+    @property
+    def rollout_engine(self) -> RolloutEngine:
+        usual: RolloutEngine = "vllm" if self.hardware.device == "cuda" else "torch"
+        return usual if self.rollout.engine == "auto" else self.rollout.engine
+
+    @property
+    def dtype(self) -> Precision:
+        usual: Precision = "bfloat16" if self.hardware.device == "cuda" else "float32"
+        return usual if self.precision == "auto" else self.precision
+
+    @property
+    def device_memory_gb(self) -> float:
+        """What rollout.memory_share is a share of."""
+        hardware = self.hardware
+        return (
+            hardware.gpu_memory_gb if hardware.device == "cuda" else hardware.host_memory_gb / hardware.ranks_per_node
+        )
 
     @property
     def critic_ranks(self) -> int:

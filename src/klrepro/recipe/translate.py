@@ -12,6 +12,12 @@ REFERENCE = "actor_rollout_ref.ref"
 ROLLOUT = "actor_rollout_ref.rollout"
 MODELS = ("actor_rollout_ref.model", "critic.model")
 PROFILERS = (f"{ACTOR}.profiler", f"{REFERENCE}.profiler", "critic.profiler")
+HELPER_COUNTS = (
+    f"{ROLLOUT}.agent.num_workers",
+    "reward.num_workers",
+    "transfer_queue.backend.SimpleStorage.num_data_storage_units",
+)
+WEIGHT_BUCKET = f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes"
 
 AGENT_LOOP = "klrepro"
 CPU_ROLLOUT = "klrepro_cpu"
@@ -23,8 +29,14 @@ Settings = dict[str, Any]
 
 
 def translate(recipe: Recipe, seed: int) -> Settings:
-    device = _on_gpus(recipe) if recipe.hardware.device == "cuda" else _on_cpu(recipe)
-    return _batches(recipe) | _algorithm(recipe) | _engine(recipe) | _seeds(recipe, seed) | _plug_ins(recipe) | device
+    device = _on_gpus if recipe.hardware.device == "cuda" else _on_cpu
+    parts = (_batches, _algorithm, _engine, _plug_ins, _reward, _rollout, _precision, _helpers, device)
+    return {key: value for part in parts for key, value in part(recipe).items()} | _seeds(recipe, seed)
+
+
+def rewards_in_loop(recipe: Recipe) -> bool:
+    """Whether our agent loop computes the reward. A user's own reward settings are left to verl's reward workers."""
+    return not any(key.lstrip("+").startswith("reward.") for key in recipe.verl)
 
 
 def engines(recipe: Recipe) -> tuple[str, str, str]:
@@ -174,8 +186,6 @@ def _plug_ins(recipe: Recipe) -> Settings:
     profiling |= {f"{profiler}.{key}": True for profiler in PROFILERS for key in ("enable", "all_ranks")}
     return {
         **(profiling if recipe.running.profile_steps else {}),
-        "reward.custom_reward_function.path": "pkg://klrepro.train.reward",
-        "reward.custom_reward_function.name": "strict_reward",
         "data.custom_cls.path": "pkg://klrepro.train.dataset",
         "data.custom_cls.name": "LeanDataset",
         f"{ROLLOUT}.agent.default_agent_loop": AGENT_LOOP,
@@ -186,28 +196,50 @@ def _plug_ins(recipe: Recipe) -> Settings:
     }
 
 
-def _on_gpus(recipe: Recipe) -> Settings:
+def _reward(recipe: Recipe) -> Settings:
+    function = "reward.custom_reward_function"
+    with_format = {
+        f"{function}.name": "reward_with_format",
+        f"+{function}.reward_kwargs": {"format_score": recipe.format_score},
+    }
+    strict = {f"{function}.path": "pkg://klrepro.train.reward", f"{function}.name": "strict_reward"}
+    return strict | (with_format if recipe.format_score else {})
+
+
+def _rollout(recipe: Recipe) -> Settings:
+    if recipe.rollout_engine == "torch":
+        return {f"{ROLLOUT}.name": CPU_ROLLOUT}
     return {
         f"{ROLLOUT}.name": "vllm",
         f"{ROLLOUT}.gpu_memory_utilization": recipe.rollout.memory_share,
-        # These change memory and not the maths. Without them vLLM's share and Adam's moments overfill a card.
+        # Or vLLM wants a cache that holds the model's whole context.
         f"{ROLLOUT}.max_model_len": "${klrepro.sum:${data.max_prompt_length},${data.max_response_length}}",
-        **offload(recipe, "optimizer"),
-        f"{ACTOR}.entropy_from_logits_with_chunking": True,
     }
+
+
+def _precision(recipe: Recipe) -> Settings:
+    if recipe.dtype == "bfloat16":  # verl's default
+        return {}
+    passes = {f"+{engine}.mixed_precision": {"param_dtype": "fp32"} for engine in engines(recipe)}
+    return {f"{ROLLOUT}.dtype": "float32", **passes}
+
+
+def _helpers(recipe: Recipe) -> Settings:
+    """Each is a process of 0.6 GB, and verl starts eight of each kind whatever the machine."""
+    ranks = recipe.hardware.ranks if recipe.hardware.device == "cuda" else 1
+    counts = (min(8, 2 * ranks), 0 if rewards_in_loop(recipe) else min(8, ranks), min(8, ranks))
+    return dict(zip(HELPER_COUNTS, counts, strict=True))
+
+
+def _on_gpus(recipe: Recipe) -> Settings:
+    """These change memory and not the maths. Without them vLLM's share and Adam's moments overfill a card."""
+    return {**offload(recipe, "optimizer"), f"{ACTOR}.entropy_from_logits_with_chunking": True}
 
 
 def _on_cpu(recipe: Recipe) -> Settings:
     return {
-        f"{ROLLOUT}.name": CPU_ROLLOUT,
-        f"{ROLLOUT}.dtype": "float32",
         f"{ACTOR}.use_torch_compile": False,
         **{f"{engine}.use_torch_compile": False for engine in engines(recipe)},
-        **{f"+{engine}.mixed_precision": {"param_dtype": "fp32"} for engine in engines(recipe)},
         **{f"+{model}.override_config.attn_implementation": "sdpa" for model in MODELS},
         **{f"{model}.enable_gradient_checkpointing": False for model in MODELS},
-        # Each of these is a process, and verl starts eight of each. The agent loops' work is half of a small step.
-        f"{ROLLOUT}.agent.num_workers": 2,
-        "reward.num_workers": 1,
-        "transfer_queue.backend.SimpleStorage.num_data_storage_units": 1,
     }

@@ -12,6 +12,7 @@ Line = dict[str, Any]
 PATH_EVENTS = ("phase", "alert", "evaluation", "checkpoint", "trusted")
 LAUNCHES = ("start", "restart")
 ANSWERS_TO_A_BREACH = ("rollback", "fallback", "stopped")
+HANDOVER_ALERT = "handover"
 
 
 def surviving(lines: Iterable[Line]) -> list[Line]:

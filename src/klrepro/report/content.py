@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from klrepro.analysis.study import Study
 from klrepro.analysis.summary import Summary
 from klrepro.analysis.verdicts import Claim, judge_claims
+from klrepro.record.history import HANDOVER_ALERT
 from klrepro.report import context_sections, result_sections
 from klrepro.report.parts import Report, Section, Table
-from klrepro.report.sweeps import MEMORY, SATURATED, SPEED, UTILISATION, sweep_sections
+from klrepro.report.sweeps import MEMORY, SATURATED, SPEED, UTILISATION, Measure, sweep_sections
 from klrepro.report.training_charts import behaviour_charts, kl_charts, stage_seconds, time_chart
 
 
@@ -53,6 +54,9 @@ def _cautions(study: Study) -> list[str]:
         ),
         "collapsed, and counted as they are": sum(run.has_collapsed(study.protocol.collapse_rule) for run in runs),
         "continued under GRPO, and shown apart": sum(run.arm != run.manifest.arm for run in runs),
+        "answers may not have come from the trained weights; see the alerts in events.jsonl": sum(
+            any(alert["name"] == HANDOVER_ALERT for alert in run.history.of("alert")) for run in runs
+        ),
     }
     cautions = [f"{count} of {total} runs: {what}." for what, count in counts.items() if count]
     return cautions + ["The protocol has changed since these runs were made."] * study.protocol_changed
@@ -63,17 +67,21 @@ def _kl(study: Study) -> Section:
         "On each step's training samples, from the same line of verl in every arm. One line for each run. The warm-up "
         "ends where the stable phase is marked."
     )
+    measures = (
+        Measure("mean_reward", "Mean reward"),
+        Measure("mean_reference_kl", "Mean KL to the reference"),
+        SATURATED,
+    )
     rows = [
         [
             arm,
-            SATURATED.mean(runs),
+            *(measure.mean(runs) for measure in measures),
             *(str(sum(len(run.history.of(kind)) for run in runs)) for kind in ("alert", "rollback", "out_of_memory")),
         ]
         for arm, runs in study.ended.items()
     ]
-    return Section(
-        "KL", text, kl_charts(study), [Table(["Arm", SATURATED.label, "Alerts", "Rollbacks", "Out of memory"], rows)]
-    )
+    header = ["Arm", *(measure.label for measure in measures), "Alerts", "Rollbacks", "Out of memory"]
+    return Section("KL", text, kl_charts(study), [Table(header, rows)])
 
 
 def _time(study: Study) -> Section:

@@ -43,8 +43,9 @@ def main_table(study: Study) -> Table:
 
 
 def accuracy(study: Study, reference: Summary | None) -> Section:
+    shots = study.first.config["recipe"]["data"].get("shots") or "zero"
     text = (
-        f"Greedy, zero-shot answers to {study.first.problems['test']:,} test problems. 'After' is the last epoch, "
+        f"Greedy, {shots}-shot answers to {study.first.problems['test']:,} test problems. 'After' is the last epoch, "
         f"never the best. Thin lines are single seeds. Bands and brackets are {study.protocol.confidence:.0%} "
         "intervals over problems and, where an arm has more than one, seeds."
     )
@@ -65,6 +66,8 @@ def strict_against_lenient(study: Study) -> Section:
         "Strict is verl's rule and the reward: the number must follow '#### '. Lenient takes the final answer in any "
         "form. The format part is the strict gain minus the lenient one. Gains are in points."
     )
+    for score in sorted({run.manifest.config["recipe"].get("format_score", 0) for run in study.runs} - {0}):
+        text += f" In training, a wrong number in that format earned {score:g}; no score here counts it."
     header = ["Arm", "Strict gain", "Lenient gain", "Format part", "In format, before and after", "Truncated, likewise"]
     table = Table(header, [_gain_row(arm) for arm in study.arms.values()])
     return Section("Strict against lenient", text, [gains_chart(study)], [table, _baseline(study)])
@@ -157,7 +160,5 @@ def _reevaluations(study: Study) -> Table:
         ]
         for each in study.reevaluations
     ]
-    caption = (
-        "Each exported actor, evaluated again outside training, against its answers in training. Exports are bfloat16."
-    )
+    caption = "Each exported actor, evaluated again outside training, against its answers in training."
     return Table(["Arm", "Seed", "Engine", "Strict", "Lenient", "Same text", "Same strict score"], rows, caption)

@@ -5,7 +5,7 @@ from typing import Any
 
 from verl.experimental.agent_loop.single_turn_agent_loop import SingleTurnAgentLoop
 
-from klrepro.train.reward import strict_reward
+from klrepro.train.reward import reward_with_format
 
 _MULTIMODAL = ("multi_modal_data", "mm_processor_kwargs", "mm_processor_output")
 
@@ -17,8 +17,9 @@ class StoppingAgentLoop(SingleTurnAgentLoop):
         output.extra_fields["finish_reason"] = finish_reason(output.response_ids, stop_ids, self.response_length)
         if self.config.klrepro.rewards_in_loop:  # verl then skips a round trip to its reward workers
             text = self.tokenizer.decode(output.response_ids, skip_special_tokens=True)
-            output.reward_score = await strict_reward(text, kwargs["reward_model"]["ground_truth"])
-            output.extra_fields["reward_extra_info"] = {"acc": output.reward_score}
+            gold, format_score = kwargs["reward_model"]["ground_truth"], self.config.klrepro.format_score
+            reward = await reward_with_format(text, gold, format_score)
+            output.reward_score, output.extra_fields["reward_extra_info"] = reward["score"], {"acc": reward["acc"]}
         output.model_fields_set.difference_update(_MULTIMODAL)  # or verl stores them, empty, with every sample
         return output
 

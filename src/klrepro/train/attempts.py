@@ -76,7 +76,7 @@ def _step_down(failure: Failure, attempt: Attempt, step: int, run: Run, record: 
     rung, settings = found
     record.append_event(step, "out_of_memory", stage=failure.stage, rung=rung, settings=settings)
     changes = ", ".join(f"{key}={value}" for key, value in settings.items())
-    tell(f"Out of memory in the stage '{failure.stage}'. One rung down: {changes}.")
+    tell(f"Out of memory in the stage '{failure.stage}'. One rung down: {changes}. The cause: {failure.cause}")
 
 
 def _describe_answer(history: History, run: Run) -> str:

@@ -18,7 +18,7 @@ from klrepro.errors import InputError, KlreproError, brief
 from klrepro.files import write_atomically
 from klrepro.record.store import RunRecord
 from klrepro.train.cluster_ray import attach_to_cluster
-from klrepro.train.forking import start_fork_server
+from klrepro.train.forking import VLLM_MODULES, start_fork_server
 from klrepro.train.launch import CAUSE_FILE, CONFIG_FILE, STAGE_FILE
 from klrepro.train.local_ray import start_local_ray
 from klrepro.train.scratch import Scratch
@@ -37,10 +37,8 @@ def drive(folder: Path) -> None:
     write_atomically(folder / STAGE_FILE, "export")
     from klrepro.train.export import export_actor
 
-    engine = config.actor_rollout_ref.actor.strategy
-    finite = export_actor(
-        scratch.checkpoint(step) / "actor", scratch.export, engine, list(config.klrepro.stop_token_ids)
-    )
+    engine, stop_ids = config.actor_rollout_ref.actor.strategy, list(config.klrepro.stop_token_ids)
+    finite = export_actor(scratch.checkpoint(step) / "actor", scratch.export, engine, stop_ids, config.klrepro.dtype)
     record.append_event(step, "export", finite=finite)
 
 
@@ -55,7 +53,8 @@ def start_ray(folder: Path, config: Any) -> Iterator[None]:
     """verl must not have been imported yet."""
     # CUDA does not survive a fork, and a run on GPUs is too long for its start to matter.
     forks = config.trainer.device == "cpu" and not config.klrepro.cluster
-    python = start_fork_server(str(folder / "forks")) if forks else []
+    more_modules = VLLM_MODULES if config.actor_rollout_ref.rollout.name == "vllm" else ()
+    python = start_fork_server(str(folder / "forks"), more_modules) if forks else []
     import ray
     from verl.trainer.constants_ppo import get_ppo_ray_runtime_env
 

@@ -3,21 +3,26 @@
 import shutil
 from pathlib import Path
 
-from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+import torch
+from torch.distributed.tensor import DTensor
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from verl.model_merger.base_model_merger import ModelMergerConfig
 from verl.model_merger.fsdp_model_merger import FSDPModelMerger
 
 from klrepro.errors import KlreproError
-from klrepro.files import flush_to_disk
+from klrepro.files import flush_to_disk, read_json
 
 
-def export_actor(shards: Path, target: Path, engine: str, stop_token_ids: list[int]) -> bool:
-    """Returns whether all the weights are finite. verl's merger casts them to bfloat16."""
+def export_actor(shards: Path, target: Path, engine: str, stop_token_ids: list[int], dtype: str = "bfloat16") -> bool:
+    """Returns whether all the weights are finite."""
     partial = target.with_suffix(".partial")
     for folder in (partial, target):  # of an export that was cut short
         shutil.rmtree(folder, ignore_errors=True)
     try:
-        _merge(shards, partial, engine)
+        if dtype == "float32":
+            _merge_float32(shards, partial)
+        else:
+            _merge(shards, partial, engine)
         has_own = (partial / "generation_config.json").exists()
         generation = GenerationConfig.from_pretrained(partial) if has_own else GenerationConfig()
         generation.eos_token_id = stop_token_ids
@@ -39,6 +44,23 @@ def _merge(shards: Path, target: Path, engine: str) -> None:
     FSDPModelMerger(
         ModelMergerConfig("merge", "fsdp", **{key: str(path) for key, path in folders.items()})
     ).merge_and_save()
+
+
+def _merge_float32(shards: Path, target: Path) -> None:
+    """verl's merger always rounds to bfloat16, which loses most of a small update."""
+    ranks = read_json(shards / "fsdp_config.json")["world_size"]
+    files = (shards / f"model_world_size_{ranks}_rank_{rank}.pt" for rank in range(ranks))
+    parts = [torch.load(path, weights_only=False, mmap=True) for path in files]
+    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(shards / "huggingface"), dtype=torch.float32)
+    model.load_state_dict({name: _whole([part[name] for part in parts]) for name in parts[0]})
+    model.save_pretrained(target)
+    shutil.copytree(shards / "huggingface", target, ignore=shutil.ignore_patterns("config.json"), dirs_exist_ok=True)
+
+
+def _whole(parts: list[torch.Tensor]) -> torch.Tensor:
+    """FSDP2 shards a parameter by its rows, and leaves a buffer whole."""
+    shards = [part.to_local() for part in parts if isinstance(part, DTensor)]
+    return torch.cat(shards) if shards else parts[0]
 
 
 def _reload(folder: Path, stop_token_ids: list[int]) -> bool:

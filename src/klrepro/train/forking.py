@@ -21,17 +21,19 @@ _PRELOADED = (
     "peft",
     "transfer_queue",
 )
+# Every worker that holds a handle of the rollout server imports these, which takes longer than torch does.
+VLLM_MODULES = ("vllm.entrypoints.cli.serve", "vllm.entrypoints.openai.api_server", "vllm.v1.engine.async_llm")
 _STREAMS = (0, 1, 2)
 _OBJECTS_BETWEEN_COLLECTIONS = 10_000  # Python's 700 would collect several times for each sample
 
 
-def start_fork_server(address: str) -> list[str]:
+def start_fork_server(address: str, more_modules: tuple[str, ...] = ()) -> list[str]:
     """Returns the command that stands in for Python. Call it before verl is imported and before Ray has threads."""
     import gc
     import importlib
 
     gc.disable()
-    for module in _PRELOADED:
+    for module in _PRELOADED + more_modules:
         importlib.import_module(module)
     gc.freeze()  # or every full collection in a worker walks, and so copies, a million objects
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)

@@ -1,11 +1,12 @@
 """Samples the cards from outside. verl's own figures leave out vLLM's memory, and it has none for idle time."""
 
 import contextlib
-import subprocess
 import threading
 import time
 from collections.abc import Sequence
 from statistics import fmean
+
+import pynvml
 
 _INTERVAL_SECONDS = 1
 _IDLE_BELOW = 0.05
@@ -13,7 +14,8 @@ _IDLE_BELOW = 0.05
 
 class GpuSampler:
     def __init__(self, gpus: Sequence[str]) -> None:
-        self._gpus = ",".join(gpus)
+        """`gpus` are UUIDs."""
+        self._gpus = list(gpus)
         self._samples: list[tuple[float, float]] = []
 
     def start(self) -> None:
@@ -22,13 +24,17 @@ class GpuSampler:
 
     def sample(self) -> None:
         """A failed query costs a sample, never the run."""
-        query = ["--query-gpu=utilization.gpu,memory.used", "--format=csv,noheader,nounits", f"--id={self._gpus}"]
-        with contextlib.suppress(OSError, subprocess.SubprocessError):
-            listing = subprocess.run(["nvidia-smi", *query], capture_output=True, text=True, check=True, timeout=30)
-            for line in listing.stdout.splitlines():
-                with contextlib.suppress(ValueError):  # [N/A]
-                    percent, mebibytes = map(float, line.split(","))
-                    self._samples.append((percent / 100, mebibytes * 2**20 / 1e9))
+        with contextlib.suppress(pynvml.NVMLError):
+            pynvml.nvmlInit()
+            for uuid in self._gpus:
+                with contextlib.suppress(pynvml.NVMLError):
+                    card = pynvml.nvmlDeviceGetHandleByUUID(uuid)
+                    percent, memory = (
+                        pynvml.nvmlDeviceGetUtilizationRates(card).gpu,
+                        pynvml.nvmlDeviceGetMemoryInfo(card),
+                    )
+                    self._samples.append((percent / 100, memory.used / 1e9))
+            pynvml.nvmlShutdown()
 
     def take(self) -> dict[str, float]:
         """Over all cards, since the last call."""

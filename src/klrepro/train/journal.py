@@ -6,9 +6,10 @@ from dataclasses import asdict, dataclass, field
 from klrepro.analysis.health import readings
 from klrepro.errors import KlreproError
 from klrepro.recipe.schema import Guard
-from klrepro.record.history import Line
+from klrepro.record.history import HANDOVER_ALERT, Line
 from klrepro.record.store import RunRecord
-from klrepro.train.guard import find_breach
+from klrepro.train.guard import find_breach, find_skipped_update
+from klrepro.train.handover import find_mismatch
 from klrepro.train.scratch import Scratch
 
 _CALM_STEPS = 3  # this many in a row end an episode, so that a value at its limit does not alert every other step
@@ -21,6 +22,7 @@ class Journal:
     guard: Guard
     health_limits: Mapping[str, float]
     warmup_steps: int
+    handover_limits: Mapping[str, float] = field(default_factory=dict)
     _steps: list[Line] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -28,7 +30,7 @@ class Journal:
 
     def review(self, step: int, metrics: Line, whole_line: Callable[[], Line]) -> None:
         """After a step's update and before its save. Raises on a breach, unless the guard only observes."""
-        breach = find_breach(metrics, self.guard)
+        breach = find_breach(metrics, self.guard, self._steps)
         if breach and self.guard.mode == "enforce":
             self.record.append_event(step, "breach", **asdict(breach), limit=self.guard.limit)
             self.record.write_step(step, whole_line())
@@ -42,8 +44,7 @@ class Journal:
             self.scratch.keep_only([step - 1])
 
     def commit_checkpoint(self, step: int, line: Line, kl_coef: float) -> None:
-        """A checkpoint counts only once its event is in the record."""
-        self.scratch.flush_checkpoint(step)
+        """A checkpoint counts only once its event is in the record. Its files must have been flushed to disk."""
         self.record.write_step(step, line)
         self.record.append_event(step, "checkpoint", kl_coef=kl_coef, bytes=self.scratch.checkpoint_bytes(step))
 
@@ -61,6 +62,10 @@ class Journal:
             for name, value in readings(steps, self.warmup_steps).items()
             if name in self.health_limits and not value < self.health_limits[name]
         }
-        if breach := find_breach(steps[-1], self.guard):
+        if breach := find_breach(steps[-1], self.guard, steps[:-1]):
             over["guard"] = asdict(breach) | {"limit": self.guard.limit}
+        elif skipped := find_skipped_update(steps[-1]):
+            over["skipped_update"] = asdict(skipped)
+        if mismatch := find_mismatch(steps[-1], self.handover_limits):
+            over[HANDOVER_ALERT] = mismatch
         return over

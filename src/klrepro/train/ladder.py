@@ -9,7 +9,7 @@ from klrepro.recipe.load import flatten
 from klrepro.recipe.schema import Recipe
 from klrepro.recipe.translate import ACTOR, REFERENCE, ROLLOUT, Settings, longest_sequence, micro_batches, offload
 
-_SHARE_STEP, _MIN_SHARE = 0.1, 0.2
+_SHARE_STEP, _MIN_SHARE, _MAX_SHARE = 0.1, 0.2, 0.9
 
 _Flat = dict[str, Any]
 
@@ -20,6 +20,8 @@ LADDERS = {
     # Offloading comes first: a lower share also shrinks the cache that generation needs.
     "rollout": (*_OFFLOADS, *["lower_vllm_share", "smaller_rollout_batches"] * 3),
     "start": (*_OFFLOADS, *["lower_vllm_share"] * 3),
+    # The cache gets what the weights and the largest batch leave of vLLM's share.
+    "kv cache": ("raise_vllm_share", "smaller_rollout_batches") * 3,
     "save": _OFFLOADS,
 }
 
@@ -54,12 +56,21 @@ def _smaller_actor_passes(recipe: Recipe, config: _Flat) -> Settings:
 
 def _smaller_rollout_batches(recipe: Recipe, config: _Flat) -> Settings:
     sequences = {f"{ROLLOUT}.max_num_seqs": max(1, config[f"{ROLLOUT}.max_num_seqs"] // 2)}
-    return sequences | _on_gpus(recipe, _halved(config, f"{ROLLOUT}.max_num_batched_tokens"))
+    return sequences | _with_vllm(recipe, _halved(config, f"{ROLLOUT}.max_num_batched_tokens"))
 
 
 def _lower_vllm_share(recipe: Recipe, config: _Flat) -> Settings:
     key = f"{ROLLOUT}.gpu_memory_utilization"
-    return _on_gpus(recipe, {key: min(config[key], max(_MIN_SHARE, round(config[key] - _SHARE_STEP, 6)))})
+    return _with_vllm(recipe, {key: min(config[key], max(_MIN_SHARE, round(config[key] - _SHARE_STEP, 6)))})
+
+
+def _raise_vllm_share(recipe: Recipe, config: _Flat) -> Settings:
+    key = f"{ROLLOUT}.gpu_memory_utilization"
+    return _with_vllm(recipe, {key: max(config[key], min(_MAX_SHARE, round(config[key] + _SHARE_STEP, 6)))})
+
+
+def _with_vllm(recipe: Recipe, settings: Settings) -> Settings:
+    return settings if recipe.rollout_engine == "vllm" else {}
 
 
 def _on_gpus(recipe: Recipe, settings: Settings) -> Settings:
@@ -73,4 +84,5 @@ _RUNGS: dict[str, Callable[[Recipe, _Flat], Settings]] = {
     "offload_optimizers": lambda recipe, config: _on_gpus(recipe, offload(recipe, "optimizer")),
     "offload_parameters": lambda recipe, config: _on_gpus(recipe, offload(recipe, "param")),
     "lower_vllm_share": _lower_vllm_share,
+    "raise_vllm_share": _raise_vllm_share,
 }

@@ -1,20 +1,24 @@
 """Lays out what the driver needs on this machine: a private folder, verl's config and the environment."""
 
+import math
 import os
 import re
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, cast
 
 from omegaconf import OmegaConf
 
+from klrepro.cpu.vllm_plugin import cpu_variables
 from klrepro.hardware import Machine
 from klrepro.recipe.compose import VerlConfig, apply_settings
+from klrepro.recipe.model_shape import read_shape
 from klrepro.recipe.plan import Run
-from klrepro.recipe.translate import ROLLOUT, locations
+from klrepro.recipe.translate import ROLLOUT, WEIGHT_BUCKET, locations, rewards_in_loop
 from klrepro.train.local_ray import isolation_environment
 from klrepro.train.recovery import Attempt
 from klrepro.train.scratch import Scratch
@@ -68,7 +72,11 @@ def launch_config(
         "gpus": list(gpus),
         "hardware": run.recipe.hardware.model_dump(),
         "cluster": cluster,
-        "rewards_in_loop": not any(key.lstrip("+").startswith("reward.") for key in run.recipe.verl),
+        "rewards_in_loop": rewards_in_loop(run.recipe),
+        "format_score": run.recipe.format_score,
+        "dtype": run.recipe.dtype,
+        "save_schedule": asdict(run.save_schedule),
+        "save_seconds": attempt.save_seconds,
         "pause_after": attempt.pause_after,
     }
     settings = {
@@ -87,6 +95,9 @@ def launch_config(
             "trainer.resume_mode": "resume_path",
             "trainer.resume_from_path": str(scratch.checkpoint(attempt.step)),
         }
+    if _has_vllm_on_cpu(run) and f"verl.{WEIGHT_BUCKET}" not in run.changes and (shape := read_shape(folder / "model")):
+        # Without CUDA IPC the bucket lies in /dev/shm, and must hold the largest tensor. verl's is 2 GB for each rank.
+        settings[WEIGHT_BUCKET] = math.ceil(4 * max(shape.matrices) / 2**20)
     apply_settings(config, locations(str(folder / "model"), folder / "data") | settings)
     (folder / "agent_loop.yaml").symlink_to(Path(__file__).with_name("agent_loop.yaml"))
     return cast(VerlConfig, OmegaConf.to_container(config))
@@ -122,11 +133,18 @@ def worker_variables(run: Run, machine: Machine, folder: Path) -> dict[str, str]
         "PYTHONUNBUFFERED": "1",
         "RAY_COLOR_PREFIX": "0",
         "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_USE_FLASHINFER_SAMPLER": "0",  # it is compiled on first use, which takes the CUDA toolkit
         "WANDB_ERROR_REPORTING": "false",
     }
+    if _has_vllm_on_cpu(run):
+        variables |= cpu_variables(run.recipe.device_memory_gb)
     if needs.device == "cpu":
         return variables | _thread_limits(threads) | _cpu_variables()
     return variables | _thread_limits(min(threads, _MAX_THREADS_BESIDE_GPUS))
+
+
+def _has_vllm_on_cpu(run: Run) -> bool:
+    return (run.recipe.rollout_engine, run.recipe.hardware.device) == ("vllm", "cpu")
 
 
 def _cpu_variables() -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.metadata
+import itertools
 import json
 import pprint
 import shutil
@@ -10,8 +11,10 @@ import subprocess
 import sys
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+
+import psutil
 
 from klrepro.errors import InputError
 from klrepro.files import read_text, write_json
@@ -20,7 +23,7 @@ from klrepro.recipe.compose import VerlConfig
 from klrepro.recipe.plan import Run, data_folder
 from klrepro.record.store import EVENTS, METRICS, RunRecord
 from klrepro.terminal import duration, say
-from klrepro.train.failures import Failure, classify
+from klrepro.train.failures import Failure, classify, lacks_kv_cache, with_vllms_cause
 from klrepro.train.launch import (
     CAUSE_FILE,
     CONFIG_FILE,
@@ -35,8 +38,10 @@ from klrepro.train.processes import contained, end_session
 from klrepro.train.progress import Progress
 from klrepro.train.recovery import Attempt
 from klrepro.train.scratch import Scratch
+from klrepro.train.shared_memory import files_mapped_by, remove_files
 
 _POLL_SECONDS = 1
+_POLLS_BETWEEN_LOOKS = 3  # at /dev/shm, while vLLM starts
 _LOG_TAIL_BYTES = 1_000_000
 _NOTE = "launched.json"
 
@@ -53,9 +58,12 @@ class Launcher:
     cluster: str | None = None
     patience: int = 1
     """Doubles with each stall, so that a machine that is only slow gets through."""
+    save_seconds: float | None = None
+    """What a save took in a like run."""
+    _shared_files: set[str] = field(default_factory=set, init=False)
 
     def __call__(self, attempt: Attempt) -> Failure | None:
-        run, scratch = self.run, self.scratch
+        run, scratch, attempt = self.run, self.scratch, replace(attempt, save_seconds=self.save_seconds)
         links = {"model": self.model, "data": data_folder(run.recipe.data), "record": self.record.folder}
         (scratch.profiles if run.recipe.running.profile_steps else scratch.folder).mkdir(parents=True, exist_ok=True)
         shared = scratch.folder if self.cluster else None
@@ -65,8 +73,9 @@ class Launcher:
             write_json(folder / CONFIG_FILE, self._config(attempt, folder))
             command, log_start = [sys.executable, "-m", "klrepro.train.driver", str(folder)], log.tell()
             with contained(command, driver_environment(run, self.machine, folder, self.cluster), log) as driver:
-                write_json(scratch.folder / _NOTE, {"session": driver.pid, "folder": str(folder)})
+                self._note(driver, folder)
                 stall = self._watch(driver, folder, Progress(self.label, run, self.record, attempt))
+            remove_files(self._shared_files)  # of a vLLM that died earlier
             (scratch.folder / _NOTE).unlink()
             return stall or (self._failure(driver.returncode, folder, log_start) if driver.returncode else None)
 
@@ -83,15 +92,28 @@ class Launcher:
         config = pprint.pformat(self.run.verl_with(attempt.settings))
         return "\n".join([f"verl version: {importlib.metadata.version('verl')}", *gpus, config, ""])
 
+    def _note(self, driver: subprocess.Popen[bytes], folder: Path) -> None:
+        """For the next command, should this one be killed."""
+        launched = {"session": driver.pid, "folder": str(folder), "shared_files": sorted(self._shared_files)}
+        write_json(self.scratch.folder / _NOTE, launched)
+
+    def _note_shared_files(self, driver: subprocess.Popen[bytes], folder: Path) -> None:
+        if new := files_mapped_by(psutil.Process().children(recursive=True)) - self._shared_files:
+            self._shared_files |= new
+            self._note(driver, folder)
+
     def _watch(self, driver: subprocess.Popen[bytes], folder: Path, progress: Progress) -> Failure | None:
         running, files = self.run.recipe.running, [self.record.folder / name for name in (METRICS, EVENTS)]
-        seen, since = None, time.monotonic()
+        seen, since, polls = None, time.monotonic(), itertools.count()
         while driver.returncode is None:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 driver.wait(_POLL_SECONDS)
             stage = _stage(folder)
-            state = [stage, *(path.stat().st_size for path in files if path.exists())]
+            state = [stage, self.scratch.growth(), *(path.stat().st_size for path in files if path.exists())]
             limit = 60 * self.patience * (running.stall_minutes if stage == "training" else running.start_minutes)
+            is_time_to_look = next(polls) % _POLLS_BETWEEN_LOOKS == 0 if stage == "start" else state != seen
+            if is_time_to_look and self.run.recipe.rollout_engine == "vllm":
+                self._note_shared_files(driver, folder)
             if state != seen:
                 seen, since = state, time.monotonic()
                 for line in progress.new_lines():
@@ -112,7 +134,8 @@ class Launcher:
             (self.scratch.folder / "ray").mkdir(exist_ok=True)
             for path in folder.glob("ray/session_latest/logs/*.err"):
                 shutil.copy(path, self.scratch.folder / "ray")
-        return Failure(classify(output, self.run.recipe.hardware.device), _stage(folder), cause)
+        stage = "kv cache" if lacks_kv_cache(output) else _stage(folder)
+        return Failure(classify(output, self.run.recipe.hardware.device), stage, with_vllms_cause(cause, output))
 
 
 def clear_leftovers(scratch: Scratch) -> None:
@@ -124,6 +147,7 @@ def clear_leftovers(scratch: Scratch) -> None:
         # On a shared scratch, the note may be about another machine's temporary folder.
         if folder.name.startswith(FOLDER_PREFIX) and (folder / "scratch").resolve() == scratch.folder.resolve():
             end_session(launched["session"], folder)
+            remove_files(launched.get("shared_files", []))
             shutil.rmtree(folder, ignore_errors=True)
         note.unlink()
 

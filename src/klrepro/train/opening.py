@@ -11,7 +11,7 @@ from klrepro.data.problems import Splits, digest_of_splits
 from klrepro.errors import InputError
 from klrepro.files import digest_of_value
 from klrepro.hardware import Machine
-from klrepro.recipe.plan import Plan, Run, changed_keys
+from klrepro.recipe.plan import Plan, Run, changed_since
 from klrepro.record.history import Line
 from klrepro.record.manifest import Manifest, Source
 from klrepro.record.provenance import current_commit, hardware_used, installed_versions
@@ -65,10 +65,8 @@ def open_record(record: RunRecord, run: Run, new: Manifest, scratch_parent: Path
 
 
 def check_same_recipe(record: RunRecord, run: Run) -> None:
-    old, new = record.read_manifest(), run.config
-    changed = changed_keys(old.config["recipe"], new["recipe"])
-    changed = changed or [f"verl.{key}" for key in changed_keys(old.config["verl"], new["verl"])]
-    if not changed:
+    old = record.read_manifest()
+    if not (changed := changed_since(old.config, run)):
         return
     state, shards = "a finished", ""
     if old.status == "unfinished":

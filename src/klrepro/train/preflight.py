@@ -6,7 +6,7 @@ from klrepro.data.models import PreparedModel, check_prompt_lengths, load_tokeni
 from klrepro.data.problems import Splits
 from klrepro.errors import InputError
 from klrepro.hardware import Machine, describe_needs
-from klrepro.prerequisites import require_software
+from klrepro.prerequisites import require_software, require_triton_toolchain
 from klrepro.recipe.checks import check_against_model
 from klrepro.recipe.footprint import Footprint
 from klrepro.recipe.model_shape import read_shape
@@ -22,6 +22,8 @@ def check_start(run: Run, model: PreparedModel, splits: Splits, machine: Machine
             "Ask the scheduler for other nodes, or change hardware.ranks or hardware.gpu_memory_gb."
         )
     require_software(run.recipe)
+    if run.recipe.hardware.device == "cuda":
+        require_triton_toolchain()
     if shape := read_shape(model.folder):
         check_against_model(run.recipe, run.verl, shape)
         footprint = Footprint(run.recipe, run.verl, shape)

@@ -14,6 +14,8 @@ from typing import IO
 
 import psutil
 
+from klrepro.train.shared_memory import files_mapped_by, remove_files
+
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -45,7 +47,9 @@ def contained(
         )
     finally:
         _ignore_stop_signals()
+        shared_files = files_mapped_by(_descendants(earlier_children))
         _end_descendants(earlier_children)
+        remove_files(shared_files)
         _libc.prctl(_PR_SET_CHILD_SUBREAPER, 0, 0, 0, 0)
         for number, handler in handlers.items():
             signal.signal(number, handler)
@@ -93,6 +97,14 @@ def _ignore_stop_signals() -> None:
 def die_with_parent() -> None:
     """Covers kill -9 of the parent. Ray's services share the fate of the process that started them."""
     _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+
+
+def _descendants(spared: set[psutil.Process]) -> list[psutil.Process]:
+    found = []
+    for child in set(psutil.Process().children()) - spared:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            found += [child, *child.children(recursive=True)]
+    return found
 
 
 def _end_descendants(spared: set[psutil.Process]) -> None:

@@ -5,10 +5,12 @@ from collections.abc import Iterator
 from statistics import fmean
 
 from klrepro.analysis.health import DESCRIPTIONS, REFERENCE_KL
+from klrepro.analysis.training import SAVE_SECONDS, series
 from klrepro.recipe.plan import Run, epoch_of
-from klrepro.record.history import Line
+from klrepro.record.history import HANDOVER_ALERT, Line
 from klrepro.record.store import RunRecord
 from klrepro.terminal import duration
+from klrepro.train.handover import describe_mismatch
 from klrepro.train.recovery import Attempt
 
 
@@ -28,7 +30,20 @@ class Progress:
                 return
             yield self._line(steps[:step], so_far[-1])
             yield from (f"{self._label}  alert: {_alert(line)}" for line in history.of("alert") if line["step"] == step)
+            if step and SAVE_SECONDS in steps[step - 1] and (spacing := self._spacing(steps[:step])):
+                yield f"{self._label}  {spacing}"
             self._next_step += 1
+
+    def _spacing(self, steps: list[Line]) -> str | None:
+        """Nothing while saves are cheap enough to be made at every chance."""
+        schedule, cost, a_step = self._run.save_schedule, fmean(series(steps, SAVE_SECONDS)), _step_seconds(steps)
+        unsaved = schedule.most_unsaved_steps(cost, a_step)
+        if unsaved <= schedule.every or len(steps) == schedule.steps:
+            return None
+        return (
+            f"a save takes {duration(cost)}, so saves are spaced out to take {schedule.max_share:.0%} of the time. "
+            f"A fault can lose about {unsaved} steps, or {duration(unsaved * a_step)}."
+        )
 
     def _line(self, steps: list[Line], evaluation: Line) -> str:
         run, step = self._run, len(steps)
@@ -47,9 +62,14 @@ class Progress:
         return "  ".join(parts)
 
     def _seconds_left(self, steps: list[Line], epochs_done: int) -> float:
-        a_step = fmean(line["timing_s/step"] for line in steps)
+        a_step, a_save = _step_seconds(steps), fmean(series(steps, SAVE_SECONDS) or [0])
+        saving = a_save * sum(step > len(steps) for step in self._run.save_schedule.foreseen(a_save, a_step))
         an_evaluation = fmean([line["timing_s/testing"] for line in steps if "timing_s/testing" in line] or [0])
-        return a_step * (self._run.steps - len(steps)) + an_evaluation * (self._run.epochs - epochs_done)
+        return a_step * (self._run.steps - len(steps)) + an_evaluation * (self._run.epochs - epochs_done) + saving
+
+
+def _step_seconds(steps: list[Line]) -> float:
+    return fmean(line["timing_s/step"] - line.get(SAVE_SECONDS, 0) for line in steps)
 
 
 def describe_breach(event: Line) -> str:
@@ -61,6 +81,10 @@ def describe_breach(event: Line) -> str:
 def _alert(event: Line) -> str:
     if event["name"] == "guard":
         return f"{describe_breach(event)}. The guard only observes."
+    if event["name"] == "skipped_update":
+        return f"{describe_breach(event)}. verl skipped that update; a repeat is a breach."
+    if event["name"] == HANDOVER_ALERT:
+        return describe_mismatch(event)
     return (
         f"{DESCRIPTIONS[event['name']]} is {float(event['value']):.3g}; the post's healthy limit is {event['limit']:g}."
     )

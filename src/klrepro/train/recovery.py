@@ -23,6 +23,8 @@ class Attempt:
     """False when only the export is left."""
     pause_after: int = 0
     """For a rehearsal: the launch ends once it has saved this step, so that the next one has to resume."""
+    save_seconds: float | None = None
+    """What a save took in a like run, for until this one has timed its own."""
 
 
 def next_attempt(run: Run, record: RunRecord, scratch: Scratch) -> Attempt | None:

@@ -6,12 +6,15 @@ from functools import cached_property
 from pathlib import Path
 
 from klrepro.data.models import PreparedModel
+from klrepro.errors import KlreproError
 from klrepro.evaluate.in_study import reevaluate_export
 from klrepro.files import digest_of_value
 from klrepro.paths import Folders
 from klrepro.recipe.plan import Plan, Run
+from klrepro.record.history import HANDOVER_ALERT
 from klrepro.record.store import RunRecord
 from klrepro.terminal import say
+from klrepro.train.handover import describe_mismatch
 from klrepro.train.scratch import Scratch
 from klrepro.train.supervisor import train_run
 
@@ -50,10 +53,15 @@ class Rehearsal:
         run, plan = self.run, replace(self.plan, runs=[self.run])
         own = replace(self.folders, results=self.folder / "results", scratch=self.folder / "scratch")
         train_run(plan, run, model, own, cluster=cluster, is_rehearsal=True)
-        reevaluate_export(plan, run, own)
         record = RunRecord(plan.record_folder(run, own))
-        export = Scratch(plan.scratch_folder(run, own) / record.read_manifest().run_id).export
-        shutil.rmtree(export, ignore_errors=True)
+        scratch = Scratch(plan.scratch_folder(run, own) / record.read_manifest().run_id)
+        if mismatches := [alert for alert in record.history().of("alert") if alert["name"] == HANDOVER_ALERT]:
+            shutil.rmtree(scratch.export, ignore_errors=True)
+            shutil.move(record.folder, scratch.folder / "record")  # so that the next command tries again
+            cause = describe_mismatch(mismatches[0])
+            raise KlreproError(f"rehearsal of {self.arm} failed. {cause}\nThe log is {scratch.log}")
+        reevaluate_export(plan, run, own)
+        shutil.rmtree(scratch.export, ignore_errors=True)
         start = record.history().of("evaluation")[0]["strict"]
         scores = f"{start['test']:.1%} on test and {start['dev']:.1%} on dev"
         say(f"rehearsal of {self.arm}  passed. The starting model scores {scores}, strictly.")

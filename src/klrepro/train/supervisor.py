@@ -11,6 +11,7 @@ from klrepro.hardware import detect_machine
 from klrepro.leases import lease_for
 from klrepro.paths import Folders
 from klrepro.recipe.plan import Plan, Run, data_folder, epoch_of
+from klrepro.recipe.timing import known_paces, measured_save_seconds
 from klrepro.record.answers import check_answers
 from klrepro.record.manifest import Manifest
 from klrepro.record.store import RunRecord
@@ -60,6 +61,7 @@ def train_run(
             tell(f"These differ from the run's start, which the record will say: {', '.join(changed)}.")
         try:
             launcher = Launcher(label, run, record, scratch, model.folder, stop_ids, machine, cluster)
+            launcher.save_seconds = measured_save_seconds(run, known_paces(plan, machine, folders))
             with logging_live(record, live, scratch.folder / "wandb", tell) if live else contextlib.nullcontext():
                 see_through(run, record, scratch, launcher, tell, changed, pause_after)
                 manifest = close_record(record, manifest, run, splits, scratch)

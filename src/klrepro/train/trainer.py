@@ -2,6 +2,7 @@
 
 import time
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import ray
@@ -9,18 +10,21 @@ from omegaconf import DictConfig
 from verl.trainer.ppo.core_algos import FixedKLController, get_kl_controller
 from verl.trainer.ppo.utils import Role
 from verl.trainer.ppo.v1.trainer_sync import PPOTrainerSync
+from verl.utils.debug import marked_timer
 
 from klrepro.analysis.health import limits_on
 from klrepro.analysis.protocol import load_protocol
-from klrepro.analysis.training import SAMPLES
+from klrepro.analysis.training import SAMPLES, SAVE_SECONDS, series
 from klrepro.files import write_atomically
 from klrepro.recipe.kl_schedule import Phase, phase_at, warmup_steps
 from klrepro.recipe.plan import epoch_of
+from klrepro.recipe.save_schedule import SaveSchedule
 from klrepro.recipe.schema import Guard, Kl
 from klrepro.record.history import Line
 from klrepro.record.store import RunRecord
 from klrepro.train.evaluation import EvaluationRecorder
 from klrepro.train.gpu_usage import GpuSampler
+from klrepro.train.handover import STALENESS, handover_limits
 from klrepro.train.journal import Journal
 from klrepro.train.launch import STAGE_FILE
 from klrepro.train.scratch import Scratch
@@ -49,9 +53,12 @@ class RecordingTrainer(WorkerChoice, EarlyMetrics, PPOTrainerSync):
         self.folder, self.kl = Path(ours.folder), Kl(**ours.kl)
         self.record, self.scratch = RunRecord(self.folder / "record"), Scratch(self.folder / "scratch")
         limits = limits_on(self.record.read_manifest().hardware, load_protocol().health)
-        self.journal = Journal(
-            self.record, self.scratch, Guard(**ours.guard), limits, warmup_steps(ours.steps, self.kl)
+        warmup, handover = (
+            warmup_steps(ours.steps, self.kl),
+            handover_limits(ours.dtype, config.actor_rollout_ref.rollout),
         )
+        self.journal = Journal(self.record, self.scratch, Guard(**ours.guard), limits, warmup, handover)
+        self.saves = SaveSchedule(**ours.save_schedule)
         self.gpus = GpuSampler(ours.gpus)
         self.phase: Phase | None = None
         self.stage: str | None = "start"
@@ -96,14 +103,20 @@ class RecordingTrainer(WorkerChoice, EarlyMetrics, PPOTrainerSync):
 
     def step(self, metrics: Line, timing_raw: dict[str, float]) -> Any:
         self.batch, self.metrics = super().step(metrics, timing_raw), metrics
+        oldest_weights = min(tag["min_global_steps"] for tag in self.batch.tags if not tag.get("is_padding"))
         metrics.update(self.gpus.take() | {SAMPLES: len(self.batch.keys)})
+        metrics[STALENESS] = self.global_steps - 1 - oldest_weights  # verl adds it only after the save
         self.stage = "save"
         timings = {f"timing_s/{name}": seconds for name, seconds in timing_raw.items()}
         self.journal.review(self.global_steps, metrics | timings, self._line_so_far)
+        # verl reads this right after the step. It saves the last step at any frequency above 0.
+        self.config.trainer.save_freq = 1 if self._is_save_due() else self.saves.steps
         return self.batch
 
     def on_step_end(self) -> None:
         if "save_checkpoint" in self.timing_raw:
+            with marked_timer("save_checkpoint", self.timing_raw):
+                self.scratch.flush_checkpoint(self.global_steps)
             self.journal.commit_checkpoint(self.global_steps, self._line_so_far(), self.kl_ctrl_in_reward.value)
         self.stage = "rollout"
         super().on_step_end()
@@ -124,6 +137,14 @@ class RecordingTrainer(WorkerChoice, EarlyMetrics, PPOTrainerSync):
             if timer not in self.timing_raw and (self.use_critic or stage != "critic")
         )
         write_atomically(self.folder / STAGE_FILE, self.stage or next(unfinished, "actor"))
+
+    def _is_save_due(self) -> bool:
+        steps = self.record.steps()
+        saves = series(steps, SAVE_SECONDS)
+        elapsed = sum(series(steps, "timing_s/step") + series(steps, "timing_s/testing"))
+        worked = elapsed - sum(saves) + time.monotonic() - self.step_began
+        cost = fmean(saves) if saves else self.config.klrepro.save_seconds
+        return self.saves.is_due(self.global_steps, cost, sum(saves), worked)
 
     def _line_so_far(self) -> Line:
         line = self.metrics | {"kl/phase": self.phase}

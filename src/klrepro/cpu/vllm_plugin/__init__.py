@@ -1,0 +1,18 @@
+"""Lets vLLM's CUDA wheel generate on a CPU, with torch in place of its kernels. No file of vLLM is changed.
+
+vLLM imports this module in each of its processes, on GPUs too, so it imports nothing itself.
+"""
+
+import os
+
+DEVICE_GB = "KLREPRO_VLLM_CPU_GB"
+
+
+def cpu_variables(device_gb: float) -> dict[str, str]:
+    """They turn the plug-in on. vLLM takes its memory share of `device_gb`, as it would of a GPU."""
+    return {DEVICE_GB: str(device_gb), "TORCH_COMPILE_DISABLE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+
+
+def platform_class() -> str | None:
+    """The entry point. An out-of-tree platform wins over CUDA, so it must be asked for."""
+    return f"{__name__}.platform.TorchCpuPlatform" if DEVICE_GB in os.environ else None

@@ -1,0 +1,49 @@
+"""vLLM's CPU worker, with a memory share and a sleep that act as a GPU's do."""
+
+import os
+import tempfile
+from typing import Any
+
+import torch
+from vllm.v1.worker.cpu_worker import CPUWorker
+
+from klrepro.cpu.vllm_plugin import DEVICE_GB
+
+
+def _map_slots(
+    starts: torch.Tensor, positions: torch.Tensor, block_table: torch.Tensor, slots: torch.Tensor, block_size: int
+) -> None:
+    """Writes each new token's row of the cache into `slots`."""
+    requests = torch.repeat_interleave(starts.diff().long())
+    places = positions[: len(requests)]
+    slots[: len(requests)] = block_table[requests, places // block_size].long() * block_size + places % block_size
+
+
+# Attention apart, these are the only compiled operators for which the CPU worker has no fallback.
+_OPERATORS = {"init_cpu_memory_env": lambda nodes: None, "compute_slot_mapping_kernel_impl": _map_slots}
+
+
+class TorchCpuWorker(CPUWorker):
+    def __init__(self, *, distributed_init_method: str, **settings: Any) -> None:
+        vars(torch.ops._C).update(_OPERATORS)
+        # torch's TCP store would listen on every interface.
+        name = f"klrepro-vllm-{settings['vllm_config'].instance_id}-{distributed_init_method.rpartition(':')[2]}"
+        super().__init__(distributed_init_method=f"file://{tempfile.gettempdir()}/{name}", **settings)
+
+    def determine_available_memory(self) -> int:
+        """For the KV cache. vLLM's own way begins with a pass over `max_num_batched_tokens`, which takes minutes."""
+        share = self.cache_config.gpu_memory_utilization * float(os.environ[DEVICE_GB]) * 1e9
+        weights = sum(parameter.nbytes for parameter in self.model_runner.model.parameters())
+        return min(int(share - weights), self.cache_config.kv_cache_memory_bytes)
+
+    @torch.no_grad()
+    def sleep(self, level: int = 1) -> None:
+        """Loses what a GPU would lose, so that a weight that is not sent again, or a stale prefix, shows."""
+        for cache in self.model_runner.kv_caches:
+            cache.zero_()
+        if level == 2:
+            for parameter in self.model_runner.model.parameters():
+                parameter.fill_(torch.nan)
+
+    def wake_up(self, tags: list[str] | None = None) -> None:
+        """No memory was given back."""
