@@ -1,11 +1,14 @@
+import ctypes
 import os
+import secrets
+import subprocess
 from pathlib import Path
 
 import psutil
 import pytest
 from hypothesis import settings
 
-from workspace import Workspace
+from workspace import PROBES, Workspace
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -53,3 +56,33 @@ def model_folder(tmp_path_factory, tokenizer, untrained_model):
     untrained_model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def paper_model(tmp_path_factory, tokenizer):
+    from paper_on_cpu import save_model
+
+    return save_model(tmp_path_factory.mktemp("model"), tokenizer)
+
+
+@pytest.fixture(scope="session")
+def nvml_library(tmp_path_factory):
+    library = tmp_path_factory.mktemp("nvml") / "libnvidia-ml.so.1"
+    subprocess.run(["gcc", "-shared", "-fPIC", "-o", library, PROBES / "nvml_stand_in.c"], check=True)
+    return library
+
+
+@pytest.fixture
+def install_cards(nvml_library, monkeypatch):
+    """Has the real nvidia-ml-py find stand-in cards. Returns the variables with which another process does too."""
+
+    def install(cards):
+        variables = {"KLREPRO_TEST_CARDS": cards, "KLREPRO_TEST_UUID": secrets.token_hex(4)}
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+        monkeypatch.setattr("pynvml.nvmlLib", ctypes.CDLL(nvml_library))
+        monkeypatch.setattr("pynvml._nvmlGetFunctionPointer_cache", {})
+        return variables | {"LD_LIBRARY_PATH": str(nvml_library.parent)}
+
+    return install

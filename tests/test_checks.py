@@ -57,6 +57,12 @@ def first_run(study, settings=""):
         ("critic.max_tokens=1000", "(1000) is less than a prompt and its answer (1536)"),
         ("hardware.ranks=4 hardware.gpu_memory_gb=40", "38.1 of weights, gradients and moments + 1.2 for a pass"),
         ("verl.critic.fsdp.optimizer_offload=false rollout.memory_share=0.85", "= 85.2 GB. Lower rollout.memory_share"),
+        ("rollout.engine=torch", "runs only on the CPU"),
+        ("precision=float32", "runs only on the CPU"),
+        ("hardware.device=cpu", "rollout.tensor_parallel must be 1. Or set rollout.engine=vllm."),
+        ("data.shots=1", "data.train and data.shots can add up to at most 7168"),
+        ("format_score=1", "format_score: Input should be less than 1"),
+        ("verl.reward.num_workers=0", "num_workers must be above 0"),
         ("rollout.memory_share=0.05", "vLLM gets 4.0 GB"),
     ],
 )
@@ -108,6 +114,7 @@ def test_a_run_checks_the_machine_that_it_was_given(start):
 
 def test_a_downloaded_models_heads_are_checked_when_a_run_starts(start, monkeypatch):
     monkeypatch.setattr("klrepro.train.preflight.require_software", lambda recipe: None)
+    monkeypatch.setattr("klrepro.train.preflight.require_triton_toolchain", lambda: None)
     on_two_cards = "hardware.device=cuda hardware.ranks=2 micro_batch=8"
     two_cards = Machine((Gpu("0", "", "", 85, 9), Gpu("1", "", "", 85, 9)), 2, 16)
     with pytest.raises(InputError, match=r"3 attention heads.*Use 1\."):
@@ -143,10 +150,21 @@ def test_no_more_jobs_are_submitted_than_the_disk_holds(tmp_path, monkeypatch, f
             open_workflow({"study": "paper"}, to_slurm)
 
 
+@pytest.mark.parametrize(("study", "pinned"), [("paper", 281), ("origin", 19)])
+def test_a_study_states_its_true_need_of_host_memory(study, pinned):
+    run = first_run(study)
+    terms = Footprint(run.recipe, run.verl, KNOWN_SHAPES[run.recipe.model.name]).host_terms
+    assert round(sum(gb for name, gb in terms.items() if "pinned" in name)) == pinned
+    assert 0.95 < sum(terms.values()) / run.recipe.hardware.host_memory_gb <= 1
+    assert run.verl["reward"]["num_workers"] == 0
+
+
 def test_host_memory_and_shared_memory(monkeypatch):
     run = first_run("paper")
     footprint = Footprint(run.recipe, run.verl, KNOWN_SHAPES[run.recipe.model.name])
-    with pytest.raises(InputError, match=r"keeps 137 GB .* has 128 GB"):
+    with pytest.raises(
+        InputError, match=r"223\.\d pinned for what is offloaded \+ 5\d\.\d pinned for the reference .* has 128 GB"
+    ):
         room.check_memory(footprint, Machine((), 64, 128))
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=64 * 2**20))
     with pytest.raises(InputError, match=r"needs 8 GB of shared memory.*0.07 GB free.*--shm-size"):
@@ -164,3 +182,14 @@ def test_host_memory_and_shared_memory(monkeypatch):
 def test_a_cluster_on_which_verl_would_wait_for_ever_is_refused(nodes, message):
     with pytest.raises(InputError, match=message):
         check_resources(nodes, Hardware(device="cuda", ranks=8, nodes=2, gpu_memory_gb=80, host_memory_gb=0), 12)
+
+
+def test_a_run_whose_jobs_could_never_reach_a_checkpoint_is_refused(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1e15))
+    to_slurm = Invocation(targets=(), submits_jobs=True, max_jobs=16, is_inside_a_job=False, is_dry_run=True)
+    assert open_workflow({"study": "origin"}, to_slurm)[1].resources["runtime"] == 480
+    for config, invocation in (({"set": "save_every=70"}, to_slurm), ({}, replace(to_slurm, train_minutes=60))):
+        with pytest.raises(SystemExit, match="2"):
+            open_workflow({"study": "origin"} | config, invocation)
+        assert "A run would never finish" in capsys.readouterr().err

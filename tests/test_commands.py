@@ -15,7 +15,8 @@ def test_plan_resolves_all_of_paper_offline(workspace):
     assert [(run["arm"], run["seed"], run["steps"]) for run in plan["runs"]] == expected
     assert plan["runs"][0]["verl"]["actor_rollout_ref"]["rollout"]["response_length"] == 1024
     assert "${" not in json.dumps(plan)
-    assert plan["estimate"]["gpu_hours"] == pytest.approx(8 * 140 * 3 * (38 + 38 + 162.5) / 3600, abs=0.1)
+    hours = 140 * 3 * (38 + 38 + 162.5) / 3600 + plan["estimate"]["save_hours"]
+    assert plan["estimate"]["gpu_hours"] == pytest.approx(8 * hours, abs=0.1)
     assert workspace.contacts() == []
 
 

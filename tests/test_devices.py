@@ -1,24 +1,19 @@
-"""Sharing GPUs out, with a stand-in for nvidia-smi."""
+"""Sharing GPUs out, with a stand-in for NVML."""
 
-import os
 import secrets
 import threading
 
 from klrepro.hardware import Gpu, Machine
 from klrepro.leases import lease_any, lease_for
 from klrepro.recipe.schema import Hardware
-from workspace import write_program
 
 
 def cards(count):
     return [Gpu(str(index), f"GPU-{secrets.token_hex(8)}", "NVIDIA H100", 85.5, 9.0) for index in range(count)]
 
 
-def test_eight_runs_take_the_eight_visible_cards_and_the_ninth_waits_its_turn(workspace, model_folder):
-    listing = [f"echo '{gpu.index}, {gpu.uuid}, {gpu.name}, 81559, 9.0'" for gpu in cards(10)]
-    write_program(workspace.folder / "bin/nvidia-smi", "\n".join(listing))
-    workspace.environment |= {
-        "PATH": f"{workspace.folder / 'bin'}{os.pathsep}{os.environ['PATH']}",
+def test_eight_runs_take_the_eight_visible_cards_and_the_ninth_waits_its_turn(workspace, model_folder, install_cards):
+    workspace.environment |= install_cards("g" * 10) | {
         "CUDA_VISIBLE_DEVICES": "9,1,2,3,5,6,7,8",
         "KLREPRO_TEST_STAND_IN": "8",
     }

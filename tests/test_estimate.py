@@ -23,7 +23,9 @@ def finish_a_run(results, study="mini", on=None, **changed):
 def test_paper_rests_on_public_timings_and_arithmetic(folders):
     estimate = estimate_cost(make_plan("paper"), machine(0), folders)
     assert (estimate.runs, estimate.steps, estimate.at_once) == (9, 1260, 1)
-    assert estimate.wall_hours == pytest.approx(140 * 3 * (38 + 38 + 162.5) / 3600, abs=0.01)
+    assert estimate.save_hours == pytest.approx(3 * (2 * 2 * 24 + 18 * 12) * 7.616 / 0.68 / 3600, abs=0.01)
+    assert estimate.wall_hours == pytest.approx(140 * 3 * (38 + 38 + 162.5) / 3600 + estimate.save_hours, abs=0.01)
+    assert "Saves of kl_ppo, no_kl: 2 of 4m29s a run, 9% of its time. A fault can lose up to 48m49s." in estimate.basis
     assert estimate.gpu_memory_gb == pytest.approx(0.75 * 80 + 2 * 4 * 7.62 / 8 + 2, abs=0.1)
     assert estimate.disk_gb == pytest.approx(7.616 * (2 * 2 * 12 + 9 * 2), abs=0.1)
     assert "not measured here, but scaled from public logs" in estimate.basis

@@ -92,6 +92,7 @@ def test_on_a_gpu_vllm_gets_settings_that_it_accepts(tmp_path, evaluation, token
         seen.update(
             model=vllm.EngineArgs(model, **settings).create_model_config(), card=os.environ["CUDA_VISIBLE_DEVICES"]
         )
+        assert not vllm.envs.VLLM_USE_FLASHINFER_SAMPLER  # it would take nvcc
 
         def generate(prompts, sampling, use_tqdm):
             seen.update(sampling=sampling, longest=max(len(prompt["prompt_token_ids"]) for prompt in prompts))

@@ -130,8 +130,9 @@ def test_only_an_export_with_its_stop_tokens_is_kept(story, untrained_model):
     stop_tokens = tokenizer.convert_ids_to_tokens(model.generation_config.eos_token_id)
     assert (sorted(stop_tokens), story.finished.checkpoints) == (["<|endoftext|>", "<|im_end|>"], [])
     trained, start = model.get_input_embeddings().weight, untrained_model.get_input_embeddings().weight
-    assert not torch.equal(trained, start.to(trained.dtype))
-    assert torch.allclose(trained.float(), start, atol=0.01)
+    assert trained.dtype == torch.float32 and not torch.equal(trained, trained.bfloat16().float())
+    assert not torch.equal(trained, start)
+    assert torch.allclose(trained, start, atol=0.01)
 
 
 def test_however_a_run_ends_our_processes_are_gone_and_the_other_ray_is_untouched(story):

@@ -17,9 +17,8 @@ GUARD = "guard.watch=reference_kl guard.limit=0.05 actor.mini_batch=8"
 @pytest.fixture(scope="module")
 def story(tmp_path_factory, model_folder):
     space = Workspace(tmp_path_factory.mktemp("guard"))
-    space.plan_faults(
-        ("ruined weights", 4), ("SIGINT in a step", 4), ("out of memory in the actor", 6), ("NaN in the critic", 7)
-    )
+    twice = [("NaN in the critic", 6), ("NaN in the critic", 7)]
+    space.plan_faults(("ruined weights", 4), ("SIGINT in a step", 4), ("out of memory in the actor", 6), *twice)
     settings = f"set={SMALL} {GUARD} epochs=4 guard.max_rollbacks=1 guard.last_resort=grpo grpo.samples=2"
     config = ("study=mini", "arms=kl_ppo", f"model={model_folder}", settings)
     interrupted, finished = space.reproduce(*config), space.reproduce(*config)
@@ -66,7 +65,7 @@ def test_out_of_memory_goes_one_rung_down_with_the_same_number_of_updates(story)
     assert first_updates(story.space, 6)[0]["adam_steps"] == 11
 
 
-def test_a_nan_after_the_last_rollback_hands_over_to_grpo(story):
+def test_a_repeated_nan_after_the_last_rollback_hands_over_to_grpo(story):
     breach, fallback = story.history.last("breach"), story.history.last("fallback")
     assert (breach["step"], breach["metric"], breach["value"]) == (7, "critic/grad_norm", "nan")
     assert fallback["to_step"] == 4
@@ -101,9 +100,10 @@ def test_tensorboard_shows_the_surviving_path(story):
 @pytest.fixture(scope="module")
 def sweep(tmp_path_factory, model_folder):
     space = Workspace(tmp_path_factory.mktemp("sweep"))
-    space.plan_faults(("NaN in the actor", 4), ("NaN in the actor", 3))
+    space.plan_faults(*(("NaN in the actor", step) for step in (2, 4, 3)))
     settings = f"set={SMALL} guard.max_rollbacks=1 running.keep_checkpoints=true"
-    outcome = space.reproduce("study=throughput", f"model={model_folder}", settings)
+    arms = "arms=fsdp1_unpacked,fsdp2_unpacked,separate_groups,megatron"
+    outcome = space.reproduce("study=throughput", arms, f"model={model_folder}", settings)
     assert outcome.exit_code == 0, outcome.output
     return SimpleNamespace(space=space, outcome=outcome, summary=space.summary("throughput"))
 
@@ -115,7 +115,7 @@ def test_a_stopped_run_is_a_result_and_the_others_go_on(sweep):
 
 
 def test_what_the_hardware_cannot_run_is_listed(sweep):
-    assert list(sweep.summary["not_run"]) == ["fsdp1_unpacked", "fsdp2_packed", "megatron"]
+    assert list(sweep.summary["not_run"]) == ["fsdp1_unpacked", "megatron"]
     assert "Not run: megatron" in sweep.outcome.output
     assert "needs GPUs" in (sweep.space.folder / "results/throughput/report.md").read_text()
 

@@ -1,4 +1,3 @@
-import os
 import re
 
 import pytest
@@ -8,7 +7,7 @@ from klrepro.hardware import Gpu, Machine, detect_machine
 from klrepro.recipe.choice import choose_study
 from klrepro.recipe.load import parse_settings
 from records import planned
-from workspace import ROOT, write_program
+from workspace import ROOT
 
 
 def machine(count, gibibytes=79.2, capability=9.0, memory_gb=1000):
@@ -70,16 +69,41 @@ def test_runs_go_side_by_side_as_far_as_cards_and_memory_allow(study, has, at_on
 
 
 @pytest.mark.parametrize(
-    ("visible", "indices"),
-    [(None, "012"), ("", ""), ("2,0", "20"), ("GPU-bb", "1"), ("1,-1,2", "1"), ("7", "")],
+    ("visible", "indices"), [(None, "012"), ("", ""), ("-1", ""), ("2,0", "20"), ("GPU-{}-1", "1"), ("1,-1,2", "1")]
 )
-def test_gpus_are_those_that_cuda_would_show(tmp_path, monkeypatch, visible, indices):
-    cards = [f"{index}, GPU-{uuid}, NVIDIA H100, 81559, 9.0" for index, uuid in enumerate(["aa1", "bb2", "cc3"])]
-    write_program(tmp_path / "nvidia-smi", "\n".join(f"echo '{line}'" for line in [*cards, "WARNING: infoROM"]))
-    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+def test_gpus_are_those_that_cuda_would_show(install_cards, monkeypatch, visible, indices):
+    uuid = install_cards("ggg")["KLREPRO_TEST_UUID"]
     if visible is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible.format(uuid))
+    found = detect_machine()
+    assert ("".join(gpu.index for gpu in found.gpus), found.gpu_fault) == (indices, None)
+    assert all((round(gpu.memory_gb, 1), gpu.compute_capability) == (85.5, 9) for gpu in found.gpus)
+
+
+@pytest.mark.parametrize(
+    ("cards", "visible", "fault"),
+    [
+        ("!", None, "driver does not answer (NVML: RM has detected an NVML/RM version mismatch"),
+        ("m", "MIG-1234", "names the MIG instance MIG-1234"),
+        ("m", None, "GPU 0 (NVIDIA H100) is in MIG mode"),
+        ("n", None, "GPU 0 (NVIDIA H100) does not report its memory"),
+        ("gggggggl", None, "GPU 7 does not answer"),
+        ("gg", "7", "'7' in CUDA_VISIBLE_DEVICES does not name one of the 2 GPUs"),
+        ("gg", "1,1", "names GPU 1 twice"),
+    ],
+)
+def test_a_faulty_gpu_is_named_and_never_leads_to_a_smaller_study(install_cards, monkeypatch, cards, visible, fault):
+    install_cards(cards)
+    if visible:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    gpus = detect_machine().gpus
-    assert "".join(gpu.index for gpu in gpus) == indices
-    assert all(gpu.memory_gb == pytest.approx(85.5, abs=0.1) for gpu in gpus)
+    for asked in (None, "paper"):
+        with pytest.raises(InputError, match=re.escape(fault)):
+            choose_study(asked, {}, detect_machine())
+    assert choose_study("mini", {}, detect_machine())[0] == "mini"
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert choose_study(None, {}, detect_machine())[0] == "mini"
+
+
+def test_a_broken_card_that_was_not_asked_for_is_no_fault(install_cards, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", f"GPU-{install_cards('lg')['KLREPRO_TEST_UUID']}-1")
+    assert (len(detect_machine().gpus), detect_machine().gpu_fault) == (1, None)

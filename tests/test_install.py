@@ -41,6 +41,11 @@ def test_the_cpu_packages_are_installed_once(run):
     assert run("pytest").layers == ["vllm"]
 
 
+def test_vllm_is_added_on_request(run):
+    done = run("--with-vllm", "echo", "ready")
+    assert (done.layers, done.stdout, run("true").calls) == (["cpu", "vllm"], "ready\n", "")
+
+
 def test_a_gpu_machine_gets_python_3_12_with_vllm_and_flash_attn(run):
     done = run("true", driver="580.65.06")
     assert "--python 3.12 " in done.calls

@@ -7,7 +7,6 @@ from klrepro.train.gpu_usage import GpuSampler
 from klrepro.train.ladder import LADDERS, next_rung
 from klrepro.train.workers import set_learning_rate
 from records import planned
-from workspace import write_program
 
 
 def walk(run, stage):
@@ -42,6 +41,7 @@ def test_no_rung_touches_more_than_memory(stage):
         ("actor", "smaller_actor_passes", 0.65),
         ("critic", "smaller_critic_passes", 0.65),
         ("rollout", "offload_parameters", 0.45),
+        ("kv cache", "raise_vllm_share", 0.9),
     ],
 )
 def test_the_stage_that_failed_chooses_the_rung(stage, first, share):
@@ -80,10 +80,9 @@ def test_a_lowered_rate_outlasts_the_scheduler():
     assert optimizer.param_groups[0]["lr"] == pytest.approx(5e-8, abs=0)
 
 
-def test_gpus_are_sampled(tmp_path, monkeypatch):
-    write_program(tmp_path / "nvidia-smi", '[ "$3" = --id=A,B,C ] && printf "90, 1024\\n0, 2048\\n[N/A], 1\\n"')
-    monkeypatch.setenv("PATH", str(tmp_path))
-    sampler = GpuSampler("ABC")
+def test_gpus_are_sampled(install_cards):
+    install_cards("ggn")
+    sampler = GpuSampler([f"GPU-{index}" for index in range(3)])
     sampler.sample()
-    expected = {"gpu/utilization": 0.45, "gpu/idle_share": 0.5, "gpu/peak_memory_gb": 2.147483648}
+    expected = {"gpu/utilization": 0.45, "gpu/idle_share": 0.5, "gpu/peak_memory_gb": 2}
     assert (sampler.take(), sampler.take()) == (pytest.approx(expected), {})

@@ -5,8 +5,10 @@ import pytest
 
 from klrepro.data.generated import generate_splits
 from klrepro.data.models import check_prompt_lengths, load_tokenizer, prepare_model, prompt_token_ids, stop_token_ids
+from klrepro.data.study_model import prepare_study_model
 from klrepro.errors import InputError
 from klrepro.recipe.plan import make_plan
+from records import write_record
 
 
 def model_at(folder):
@@ -52,3 +54,21 @@ def test_an_incomplete_folder_is_refused(copy, missing, message):
     (copy / missing).unlink()
     with pytest.raises(InputError, match=message):
         load_tokenizer(prepare_model(model_at(copy), print).folder)
+
+
+def test_a_study_keeps_to_the_commit_that_it_first_resolved(model_folder, tmp_path, monkeypatch):
+    branches = {"main": "first"}
+
+    def download(name, revision, **_):
+        return shutil.copytree(model_folder, tmp_path / branches.get(revision, revision), dirs_exist_ok=True)
+
+    def commit_for(study, **changed):
+        model = make_plan("paper", {"seeds": 1}).recipe.model.model_copy(update=changed)
+        return prepare_study_model(model, tmp_path / study, print).revision
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    assert commit_for("paper") == "first"
+    branches["main"] = "second"
+    assert (commit_for("paper"), commit_for("another"), commit_for("paper", revision="v2")) == ("first", "second", "v2")
+    write_record(tmp_path / "copied", "paper")
+    assert commit_for("copied/paper") == "1"

@@ -3,10 +3,12 @@ import shutil
 import pytest
 
 from klrepro.errors import InputError
+from klrepro.paths import REFERENCE_RESULTS
 from klrepro.recipe import load
 from klrepro.recipe.kl_schedule import phase_at
 from klrepro.recipe.load import differing_keys, flatten, parse_settings
-from klrepro.recipe.plan import make_plan
+from klrepro.recipe.plan import changed_since, make_plan
+from klrepro.record.store import find_records
 
 STUDIES = ("paper", "origin", "pilot", "mini")
 
@@ -170,3 +172,22 @@ def test_a_bad_recipe_file_is_refused_with_its_cause(recipes, name, content, mes
 def test_a_new_arm_is_a_file_however_it_was_saved(recipes, encoding):
     (recipes / "arms/slow.yaml").write_bytes("actor:\r\n  lr: 1e-7\r\n".encode(encoding))
     assert arms_of("paper", "arms=slow")["slow"].verl["actor_rollout_ref"]["actor"]["optim"]["lr"] == 1e-7
+
+
+@pytest.mark.parametrize("study", ["mini", "kl_target", "overlap", "collapse"])
+def test_a_run_stored_before_a_key_existed_is_still_of_the_same_recipe(study):
+    for record in find_records(REFERENCE_RESULTS / study):
+        if (stored := record.read_manifest()).seed == 1:
+            assert "precision" not in stored.config["recipe"]
+            assert changed_since(stored.config, arms_of(study, f"arms={stored.arm}")[stored.arm]) == []
+            changed = arms_of(study, f"arms={stored.arm}", "rollout.engine=vllm")[stored.arm]
+            assert changed_since(stored.config, changed) == ["rollout.engine"]
+
+
+def test_settings_follow_the_rollout_engine_and_not_the_device():
+    on_cpu = "hardware.device=cpu rollout.engine=vllm precision=bfloat16"
+    ours, papers = (
+        arms_of("paper", *settings)["kl_ppo"].verl["actor_rollout_ref"] for settings in (on_cpu.split(), ())
+    )
+    assert differing_keys(ours["rollout"], papers["rollout"]) == ["agent.num_workers"]
+    assert ours["model"]["use_remove_padding"]

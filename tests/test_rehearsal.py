@@ -60,3 +60,14 @@ def test_a_failed_rehearsal_stops_the_study(workspace, model_folder):
     outcome = workspace.reproduce(*CONFIG[:2], f"model={model_folder}", "set=data.max_prompt_tokens=5")
     assert (outcome.exit_code, "prompts are longer than 5 tokens" in outcome.output) == (2, True)
     assert [path.name[:8] for path in workspace.folder.glob("scratch/mini/logs/*-*.log")] == ["rehearse"]
+
+
+@pytest.mark.slow
+def test_the_rehearsal_fails_in_bfloat16_when_the_weights_are_withheld(workspace, paper_model):
+    workspace.withhold_weights({1: "starting"})
+    settings = f"set={SMALL} precision=bfloat16 packing=true actor.lr=1e-3"
+    outcome = workspace.reproduce(*CONFIG[:2], "arms=kl_ppo", f"model={paper_model}", settings)
+    assert outcome.exit_code == 1
+    assert "rehearsal of kl_ppo failed. The answers of step 2 do not seem to come from" in outcome.output
+    assert not workspace.record("mini/kl_ppo/seed-1").exists()
+    assert not list(workspace.folder.glob("scratch/mini/rehearsals/*/results/**/manifest.json"))  # so it is tried again

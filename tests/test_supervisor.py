@@ -34,6 +34,10 @@ SPLITS = {split: [Problem("p", "?", "1")] for split in ("dev", "test")}
 RUINED = "ruined"
 
 
+def nan_if(condition):
+    return float("nan") if condition else 0
+
+
 class Killed(BaseException):
     pass
 
@@ -88,7 +92,8 @@ class Story:
             trouble = self.trouble.pop(0) if self.trouble else None
             if trouble in ("error", "stall", "full disk", "out of memory"):
                 return Failure(trouble, "actor", "It failed on purpose.")
-            line = {"actor/ppo_kl": float(RUINED in weights), "actor/loss": float("nan") if trouble == "nan" else 0}
+            line = {"actor/ppo_kl": float(RUINED in weights), "critic/vpred_mean": nan_if(trouble == "nan")}
+            line |= {"critic/grad_norm": nan_if(trouble == "skip")}
             line |= {"actor/lr": attempt.settings.get(LR, 1e-4), "coef": coef}
             line |= {"actor/reward_kl_penalty": trouble if isinstance(trouble, float) else 0}
             weights, coef = [*weights, RUINED if trouble == RUINED else line["actor/lr"]], coef + 1
@@ -148,7 +153,9 @@ class Story:
 
 @settings(max_examples=200)
 @given(
-    trouble=st.lists(st.sampled_from([*[None] * 6, RUINED, RUINED, "nan", "error", "stall", "full disk"]), max_size=16),
+    trouble=st.lists(
+        st.sampled_from([*[None] * 6, RUINED, RUINED, "nan", "skip", "error", "stall", "full disk"]), max_size=16
+    ),
     kills=st.lists(st.integers(0, 25), max_size=6),
     recipe=st.sampled_from(["", "save_every=1", "save_every=3", "guard.max_rollbacks=0 guard.last_resort=grpo"]),
 )
@@ -181,6 +188,23 @@ def test_a_breach_before_any_trusted_checkpoint_goes_back_to_the_starting_weight
     story = Story(tmp_path, [None, RUINED])
     assert story.to_the_end() == "complete"
     assert json.loads(story.scratch.export.read_text()) == [1e-5] * 6
+
+
+@pytest.mark.parametrize(
+    ("trouble", "breaches"),
+    [
+        (["skip"], []),
+        (["skip", None, None, None, "skip"], []),
+        (["skip", None, None, "skip"], [4]),
+        (["skip"] * 2, [2]),
+    ],
+)
+def test_a_skipped_update_lowers_the_rate_only_if_it_repeats(tmp_path, trouble, breaches):
+    story = Story(tmp_path, trouble)
+    assert story.to_the_end() == "complete"
+    assert [event["step"] for event in story.record.history().of("breach")] == breaches
+    assert json.loads(story.scratch.export.read_text())[-1] == (1e-5 if breaches else 1e-4)
+    assert breaches or story.record.history().of("alert")[0]["name"] == "skipped_update"
 
 
 def test_an_observing_guard_alerts_once_and_changes_nothing(tmp_path):

@@ -17,7 +17,7 @@ from klrepro.verify.study import verify_study
 from wandb_server import read_offline_history
 from workspace import Workspace
 
-SETTINGS = "set=epochs=2 data.train=96 data.dev=16 data.test=48 batch_size=32"
+SETTINGS = "set=epochs=2 data.train=96 data.dev=16 data.test=48 batch_size=32 running.max_save_share=1"
 CONFIG = ("arms=kl_ppo", "scratch=my scratch", "wandb=true", SETTINGS)
 
 
@@ -114,7 +114,7 @@ def test_the_record_holds_nothing_of_this_machine_and_no_question(space, record)
 def test_the_export_answers_as_it_did_in_training(space, outcome):
     summary = space.summary("mini")
     (again,) = summary["reevaluations"]
-    assert (again["epoch"], again["same_text"] > 0.8) == (2, True)
+    assert (again["epoch"], again["same_text"]) == (2, 1)
     assert (summary["baseline"]["shots"], summary["baseline"]["n"]) == (2, 48)  # no more fit its context
 
 

@@ -21,7 +21,8 @@ ROOT = Path(__file__).parents[1]
 PROBES = ROOT / "tests/probes"
 SNAKEMAKE = ["-m", "snakemake", "--snakefile", str(ROOT / "Snakefile"), "--cores", "all"]
 HANG_SECONDS = 1800
-SMALL = "data.train=32 data.dev=4 data.test=4 batch_size=16 micro_batch=8 critic.mini_batch=16"
+# It saves after every epoch, or where a run resumes would depend on the speed of the disk.
+SMALL = "data.train=32 data.dev=4 data.test=4 batch_size=16 micro_batch=8 critic.mini_batch=16 running.max_save_share=1"
 
 
 @dataclass
@@ -30,6 +31,7 @@ class Outcome:
     output: str = ""
     processes: set = field(default_factory=set)
     listening_on: set = field(default_factory=set)
+    shared_files: set = field(default_factory=set)
 
     def survivors(self):
         alive = []
@@ -91,6 +93,10 @@ class Workspace:
     def plan_faults(self, *faults):
         (self.folder / "faults.json").write_text(json.dumps(faults))
 
+    def withhold_weights(self, by_step):
+        """After those steps the rollout engine gets the "starting" weights, or "none"."""
+        (self.folder / "withheld.json").write_text(json.dumps(by_step))
+
     def faults(self):
         """Those that have yet to strike."""
         return json.loads((self.folder / "faults.json").read_text())
@@ -120,6 +126,10 @@ class Workspace:
 def _observe(root, outcome):
     with contextlib.suppress(psutil.NoSuchProcess):
         outcome.processes |= set(root.children(recursive=True))
+    for process in outcome.processes:
+        with contextlib.suppress(OSError):
+            targets = (link.readlink() for link in Path(f"/proc/{process.pid}/fd").iterdir())
+            outcome.shared_files |= {target.name for target in targets if target.parent == Path("/dev/shm")}
     ours = {process.pid for process in outcome.processes}
     outcome.listening_on |= {
         connection.laddr.ip

@@ -18,6 +18,7 @@ def note(**facts):
 @when_imported("klrepro.prerequisites")
 def without_vllm(module):
     module.require_software = lambda recipe: None
+    module.require_triton_toolchain = lambda: None
 
 
 @when_imported("klrepro.room")
@@ -39,4 +40,5 @@ def without_training(module):
         note(freed=cards)
         os._exit(0)
 
-    module.check_start, module.see_through = lambda *_: [0], hold_the_cards
+    if int(os.environ["KLREPRO_TEST_STAND_IN"]):  # at 0 a run is left to find that it has no GPU
+        module.check_start, module.see_through = lambda *_: [0], hold_the_cards

@@ -10,7 +10,9 @@ import json
 import os
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
+import codetiming._timer
 from wrapt import when_imported
 
 FOLDER = Path(os.environ["KLREPRO_TEST_FOLDER"])
@@ -66,6 +68,13 @@ def watch_trainer(module):
         if strikes("stall"):
             time.sleep(3600)
 
+    @around(module.Scratch, "flush_checkpoint")
+    def _(proceed, *arguments):
+        proceed()
+        if strikes("slow flush"):  # an hour, on the clock of verl's timers
+            clock = codetiming._timer.time
+            codetiming._timer.time = SimpleNamespace(perf_counter=lambda: clock.perf_counter() + 3601)
+
     @around(trainer_class, "on_step_end")
     def _(proceed, trainer):
         proceed()
@@ -92,6 +101,26 @@ def watch_rollouts(module):
     module.StoppingAgentLoop.run = noting_problem
 
 
+def withhold_weights(sender_class):
+    send, plan = sender_class.update_weights, FOLDER / "withheld.json"
+
+    async def send_others(sender, weights, global_steps=None, **options):
+        from safetensors.torch import load_file
+
+        if kind := json.loads(plan.read_text()).get(str(global_steps)):
+            names = [name for name, _ in weights]  # every rank must still take part in gathering them
+            starting = load_file(Path(sender.model_config.local_path, "model.safetensors"))
+            weights = [(name, starting[name].float()) for name in names if kind == "starting"]
+        return await send(sender, weights, global_steps=global_steps, **options)
+
+    if plan.exists():
+        sender_class.update_weights = send_others
+
+
+when_imported("klrepro.cpu.rollout")(lambda module: withhold_weights(module.WeightSender))
+when_imported("verl.workers.rollout.vllm_rollout.vllm_rollout")(lambda module: withhold_weights(module.ServerAdapter))
+
+
 @when_imported("klrepro.decoding")
 def watch_generation(module):
     @around(module, "decode")
@@ -112,6 +141,12 @@ def watch_engines():
     @around(FSDPEngine, "initialize")
     def _(proceed, engine):
         proceed()
+
+        def note_pass(layer, inputs, output):
+            rows, ranks = len(output), torch.distributed.get_world_size()
+            note(forward=[engine.model_config.model_type, rows, str(output.dtype), ranks])
+
+        engine.module.model.layers[0].mlp.register_forward_hook(note_pass)
         if engine.model_config.model_type == "value_model":
             note(critic_head=engine.module.score.weight.full_tensor()[0, :4].tolist(), home=os.environ["HOME"])
 
