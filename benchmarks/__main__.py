@@ -15,6 +15,7 @@ BENCHMARKS = {
     "lenient": checking.lenient,
     "verify": checking.verify,
     "rollout": rollout.against_generate,
+    "vllm": rollout.against_vllm,
     "overhead": steps.against_bare_verl,
     "grpo": steps.against_trl,
     "reproduce": whole_study.reproduce,
@@ -41,5 +42,6 @@ def main() -> None:
     raise SystemExit(0 if all_met else 1)
 
 
-with errors_as_messages():
-    main()
+if __name__ == "__main__":
+    with errors_as_messages():
+        main()

@@ -1,9 +1,11 @@
 """What is refused before any worker starts."""
 
 import json
+import os
 import shutil
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
@@ -137,6 +139,14 @@ def test_disk_counts_what_a_run_has_already_written(start, tmp_path, monkeypatch
     assert start()
 
 
+@pytest.fixture
+def own_environment():
+    """Opening a workflow for a scheduler leaves variables for its jobs."""
+    with mock.patch.dict(os.environ):
+        yield
+
+
+@pytest.mark.usefixtures("own_environment")
 @pytest.mark.parametrize(("free_gb", "at_once"), [(10_000, 9), (900, 2), (510, 1), (500, None)])
 def test_no_more_jobs_are_submitted_than_the_disk_holds(tmp_path, monkeypatch, free_gb, at_once):
     monkeypatch.chdir(tmp_path)
@@ -184,6 +194,7 @@ def test_a_cluster_on_which_verl_would_wait_for_ever_is_refused(nodes, message):
         check_resources(nodes, Hardware(device="cuda", ranks=8, nodes=2, gpu_memory_gb=80, host_memory_gb=0), 12)
 
 
+@pytest.mark.usefixtures("own_environment")
 def test_a_run_whose_jobs_could_never_reach_a_checkpoint_is_refused(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1e15))

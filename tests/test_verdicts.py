@@ -48,6 +48,7 @@ def test_start_and_end_must_both_hold(tmp_path, start, end, verdict):
         ({"model": Source(name="other/model", revision="1")}, "other/model"),
         ({"settings": "data.dev=10 verl.algorithm.gamma=0.5"}, "changed: verl"),
         ({"settings": "data.dev=10 actor.lr=1e-5", "changes": []}, "changed: actor.lr"),  # by editing a recipe file
+        ({"settings": "data.dev=10 format_score=0.1", "changes": []}, "changed: format_score"),
         ({"settings": "data.dev=10 epochs=2"}, "changed: epochs"),
         ({"settings": "data.dev=10 hardware.ranks=4", "changes": []}, "this ran on 4"),
         ({"status": "unfinished"}, "unfinished"),
@@ -61,7 +62,7 @@ def test_the_right_numbers_from_another_experiment_do_not_pass_for_the_claim(tmp
 
 
 def test_a_change_that_only_moves_memory_still_tests_the_claim(tmp_path):
-    write(tmp_path, settings="data.dev=10 micro_batch=8")
+    write(tmp_path, settings="data.dev=10 micro_batch=8 rollout.engine=vllm precision=bfloat16")
     assert claims_of(tmp_path)["accuracy"].verdict == "reproduced"
 
 

@@ -20,9 +20,9 @@ from klrepro.recipe.schema import Hardware
 from klrepro.record.store import RunRecord, find_records
 from klrepro.request import Request, read_request
 from klrepro.room import check_disk, check_memory
-from klrepro.scheduling import SCHEDULER_PID, Invocation
+from klrepro.scheduling import SCHEDULER_PID, TIME_LIMIT, Invocation
 from klrepro.share.client import HOW_TO_LOG_IN
-from klrepro.terminal import duration, errors_as_messages, say
+from klrepro.terminal import errors_as_messages, say
 from klrepro.train.opening import check_same_recipe
 from klrepro.workflow import Workflow, plan_workflow
 
@@ -84,15 +84,12 @@ def _check_memory(workflow: Workflow, machine: Machine) -> None:
 
 
 def _for_a_job(workflow: Workflow, machine: Machine, minutes: int) -> Hardware:
-    """What a job must be given. A run can take any number of jobs, if each is long enough to reach a checkpoint."""
+    """What a job must be given, which the user's settings may have raised above the recipe's figure."""
+    workflow.check_time_limit(machine, minutes)
+    os.environ[TIME_LIMIT] = str(minutes)  # each job checks again, once a rehearsal has timed a save
     hardware = workflow.plan.recipe.hardware
-    estimate = estimate_cost(workflow.plan, machine, workflow.folders, workflow.unfinished_runs)
-    if workflow.unfinished_runs and (hours := estimate.at_risk_hours or 0) * 60 > minutes:
-        raise InputError(
-            f"A run would never finish: by the estimate, {duration(hours * 3600)} lie between two checkpoints, and a "
-            f"job may take {duration(minutes * 60)}. Pass --set-resources train:runtime=MINUTES, or set save_every."
-        )
-    return hardware.model_copy(update={"host_memory_gb": max(hardware.host_memory_gb, estimate.host_memory_gb or 0)})
+    needed_gb = estimate_cost(workflow.plan, machine, workflow.folders).host_memory_gb or 0
+    return hardware.model_copy(update={"host_memory_gb": max(hardware.host_memory_gb, needed_gb)})
 
 
 def _fit_to_disk(workflow: Workflow, at_once: int) -> int:

@@ -19,7 +19,7 @@ from klrepro.hardware import detect_machine
 from klrepro.recipe.plan import data_folder
 from klrepro.request import read_request
 from klrepro.review import published_folder, reviewed_folder
-from klrepro.scheduling import SCHEDULER_PID, cause_file, failure_note
+from klrepro.scheduling import SCHEDULER_PID, TIME_LIMIT, cause_file, failure_note
 from klrepro.terminal import INTERRUPTED, errors_as_messages, printable, say
 from klrepro.train.processes import stop_with
 from klrepro.train.rehearsal import Rehearsal
@@ -53,6 +53,8 @@ def train(config: Config, arm: str, seed: str) -> None:
     run = next(run for run in workflow.plan.runs if (run.arm, run.seed) == (arm, int(seed)))
     if workflow.record_of(run).is_finished():
         return
+    if TIME_LIMIT in os.environ:
+        workflow.check_time_limit(detect_machine(), int(os.environ[TIME_LIMIT]))
     with _reporting_what_there_is_on_failure(workflow):
         model, cluster = workflow.prepare_model(), read_request(config).cluster
         train_run(workflow.plan, run, model, workflow.folders, workflow.live_target(), cluster=cluster)

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 SCHEDULER_PID = "KLREPRO_SCHEDULER_PID"
+TIME_LIMIT = "KLREPRO_JOB_MINUTES"
 REVIEWS = ("verify", "publish")
 
 _SCHEDULER_CHATTER = ("Select jobs", "Execute ", "Touching output", "Using shell", "Conda environments")

@@ -9,6 +9,7 @@ from typing import Any
 from klrepro.data.models import PreparedModel
 from klrepro.data.problems import SPLITS, split_file
 from klrepro.data.study_model import prepare_study_model
+from klrepro.errors import InputError
 from klrepro.files import digest_of_value
 from klrepro.hardware import Machine
 from klrepro.paths import PACKAGE, PREPARED, WORKFLOW_ROOT, Folders, run_folder
@@ -21,7 +22,7 @@ from klrepro.record.store import RunRecord, find_records
 from klrepro.request import read_request
 from klrepro.scheduling import Jobs
 from klrepro.share.client import Target, has_login, mode
-from klrepro.terminal import errors_as_messages, say
+from klrepro.terminal import duration, errors_as_messages, say
 from klrepro.train.rehearsal import Rehearsal
 
 REPORT_FILES = ("summary.json", "report.html", "report.md")
@@ -105,6 +106,17 @@ class Workflow:
 
     def cost_of_the_rest(self, machine: Machine, at_once: int | None = None) -> str:
         return cost_as_text(estimate_cost(self.plan, machine, self.folders, self.unfinished_runs, at_once))
+
+    def check_time_limit(self, machine: Machine, minutes: int) -> None:
+        """A run can take any number of a scheduler's jobs, if each is long enough to reach a checkpoint."""
+        runs = self.unfinished_runs
+        hours = estimate_cost(self.plan, machine, self.folders, runs).at_risk_hours if runs else None
+        if hours and hours * 60 > minutes:
+            raise InputError(
+                f"A run would never finish: by the estimate, {duration(hours * 3600)} lie between two checkpoints, and "
+                f"a job may take {duration(minutes * 60)}. Pass --set-resources train:runtime=MINUTES, or raise "
+                "running.max_save_share."
+            )
 
     def priority(self, arm: str, seed: int) -> int:
         """Earlier in the plan is higher."""

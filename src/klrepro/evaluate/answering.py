@@ -11,7 +11,7 @@ from typing import Any
 from klrepro.data.models import PreparedModel, load_tokenizer, stop_token_ids
 from klrepro.data.problems import Problem
 from klrepro.errors import InputError
-from klrepro.evaluate.engines import TransformersEngine, VllmEngine
+from klrepro.evaluate.engines import TransformersEngine, VllmEngine, set_vllm_environment
 from klrepro.evaluate.prompts import NEXT_QUESTION, prompt_tokens
 from klrepro.files import append_lines, digest_of_value, locked, read_json, write_json
 from klrepro.hardware import Gpu
@@ -83,6 +83,9 @@ def _continue(path: Path, settings: dict[str, Any]) -> list[Answer]:
 
 def _generate(evaluation: Evaluation, left: list[Problem], path: Path, report: Callable[[str], None]) -> list[Answer]:
     folder, limit = evaluation.model.folder, evaluation.max_tokens
+    gpu, with_vllm = evaluation.gpu.index if evaluation.gpu else None, evaluation.engine == VllmEngine.name
+    if with_vllm:
+        set_vllm_environment(gpu)  # before transformers is imported
     tokenizer = load_tokenizer(folder, needs_chat_template=False)
     stop_ids = stop_token_ids(folder, tokenizer, evaluation.stop_tokens)
     prompts = {problem.id: prompt_tokens(tokenizer, problem, evaluation.examples) for problem in left}
@@ -94,8 +97,8 @@ def _generate(evaluation: Evaluation, left: list[Problem], path: Path, report: C
         )
     report(f"{len(left):,} of {len(evaluation.problems):,} problems to answer, with {evaluation.engine}.")
     engine = (
-        VllmEngine(folder, limit, stop_ids, longest, evaluation.gpu.index if evaluation.gpu else None, evaluation.dtype)
-        if evaluation.engine == VllmEngine.name
+        VllmEngine(folder, limit, stop_ids, longest, gpu, evaluation.dtype)
+        if with_vllm
         else TransformersEngine(folder, limit, stop_ids)
     )
 

@@ -50,6 +50,13 @@ class TransformersEngine:
         return [completion.token_ids for completion in decode(self._model, prompts, self._sampling)]
 
 
+def set_vllm_environment(gpu: str | None) -> None:
+    """CUDA reads its cards once, at the first call that any library makes."""
+    os.environ.update(_VLLM_ENVIRONMENT, CUDA_VISIBLE_DEVICES=gpu or "-1")
+    if not gpu:
+        os.environ.update(cpu_variables(detect_machine().memory_gb))
+
+
 class VllmEngine:
     name = "vllm"
     batch_size = 512
@@ -64,9 +71,7 @@ class VllmEngine:
         dtype: str | None = None,
     ) -> None:
         """Without a `gpu` it runs on the CPU. Either way the process stays vLLM's: it cannot be undone."""
-        os.environ.update(_VLLM_ENVIRONMENT, CUDA_VISIBLE_DEVICES=gpu or "-1")
-        if not gpu:
-            os.environ.update(cpu_variables(detect_machine().memory_gb))
+        set_vllm_environment(gpu)
         import vllm
 
         try:

@@ -116,9 +116,7 @@ def make_plan(study_name: str, settings: Mapping[str, Any] | None = None) -> Pla
     if not_run and (not study.variants or len(not_run) == len(recipes)):
         raise InputError(next(iter(not_run.values())))
     changes = {
-        arm: changed_keys(load_recipe(study, arm, {}).model_dump(), recipe.model_dump())
-        for arm, recipe in recipes.items()
-        if arm not in not_run
+        arm: _changes(load_recipe(study, arm, {}), recipe) for arm, recipe in recipes.items() if arm not in not_run
     }
     runs = [
         Run(arm, seed, recipes[arm], changes[arm], _given(settings, changes[arm], recipes[arm]))
@@ -142,9 +140,17 @@ def changed_keys(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
 
 def changed_since(stored: Mapping[str, Any], run: Run) -> list[str]:
     """What keeps `run` from being the run whose manifest has the config `stored`."""
-    recipe = validate(Recipe, stored["recipe"], "a stored recipe").model_dump()  # with the keys added since
-    changed = [key for key in changed_keys(recipe, run.config["recipe"]) if key != "hardware.host_memory_gb"]
+    old = validate(Recipe, stored["recipe"], "a stored recipe")  # fills in the keys that were added since
+    changed = _changes(old, Recipe.model_validate(run.config["recipe"]))
+    # Host memory is only a requirement, and verl's settings are compared as they resolved.
+    changed = [key for key in changed if not key.startswith(("verl.", "hardware.host_memory_gb"))]
     return changed or [f"verl.{key}" for key in changed_keys(stored["verl"], run.verl) if key not in HELPER_COUNTS]
+
+
+def _changes(old: Recipe, new: Recipe) -> list[str]:
+    """Naming what 'auto' stands for is no change."""
+    is_same = {"rollout.engine": old.rollout_engine == new.rollout_engine, "precision": old.dtype == new.dtype}
+    return [key for key in changed_keys(old.model_dump(), new.model_dump()) if not is_same.get(key)]
 
 
 def epoch_of(step: int, steps_per_epoch: int) -> int:
