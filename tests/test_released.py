@@ -24,6 +24,6 @@ def test_it_verifies_as_it_is_and_gains_the_new_keys_with_a_new_report(tmp_path)
 
 
 def test_the_manuals_settings_continue_it():
-    (settings,) = re.findall(r"set='(data.train=16 [^']*)'", (ROOT / "docs/faults.md").read_text())
+    (settings,) = re.findall(r"set='(data.dev=8 [^']*)'", (ROOT / "docs/faults.md").read_text())
     for run in make_plan("pilot", parse_settings(settings.split())).runs:
         assert changed_since(RunRecord(STORED / run.folder).read_manifest().config, run) == []

@@ -7,18 +7,18 @@ recipe:
     name: HuggingFaceTB/SmolLM2-135M-Instruct
     revision: 12fd25f77366fa6b3b4b768ec3050bf629380bac
   data:
-    train: 32
+    train: 16
     dev: 16
     test: 128
     shots: 2
   format_score: 0.1 # the model is right on too few problems for the strict reward alone to give a signal
   epochs: 1
-  batch_size: 8
+  batch_size: 4
   micro_batch: 2
   actor:
-    mini_batch: 4
+    mini_batch: 2
   critic:
-    mini_batch: 8
+    mini_batch: 4
     max_tokens: 1024
   grpo:
     samples: 3

@@ -1,5 +1,6 @@
 """verl's replay buffer, made to refuse a batch with failed rollouts. verl would pad it and train on."""
 
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from klrepro.errors import KlreproError
 from klrepro.train.verl_private import Polling
 
 POLL_SECONDS = 0.1  # verl's 2 s would be a large part of a small model's step
+_MAX_POLL_SECONDS, _POLL_SHARE = 1.0, 0.02  # each look takes cores from generation, so a long wait looks less often
 
 
 class WholeBatchBuffer(Polling, ReplayBuffer):
@@ -20,15 +22,19 @@ class WholeBatchBuffer(Polling, ReplayBuffer):
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(poll_interval=POLL_SECONDS, **kwargs)
+        self._waiting_since = time.monotonic()
 
     def while_waiting(self) -> None:
         """If one of them dies, verl waits for its rollouts for ever."""
+        waited = time.monotonic() - self._waiting_since
+        self.poll_interval = min(_MAX_POLL_SECONDS, max(POLL_SECONDS, _POLL_SHARE * waited))
         try:
             ray.get([producer.__ray_ready__.remote() for producer in self.producers])
         except ray.exceptions.RayActorError as error:
             raise KlreproError("A rollout worker died, so its batch cannot be completed.") from error
 
     def sample(self, global_steps: int, partition_id: str, batch_size: int) -> tuple[Any, dict[str, Any]]:
+        self._waiting_since = time.monotonic()
         batch, metrics = super().sample(global_steps=global_steps, partition_id=partition_id, batch_size=batch_size)
         if failed := len(self.failure_keys[partition_id]):
             stage = "The evaluation is not whole" if partition_id == "val" else "No update was made"

@@ -1,8 +1,9 @@
 """Lets vLLM's CUDA wheel generate on a CPU, with torch in place of its kernels. No file of vLLM is changed.
 
-vLLM imports this module in each of its processes, on GPUs too, so it imports nothing itself.
+vLLM imports this module in each of its processes, on GPUs too, so it imports little itself.
 """
 
+import functools
 import os
 
 DEVICE_GB = "KLREPRO_VLLM_CPU_GB"
@@ -14,5 +15,13 @@ def cpu_variables(device_gb: float) -> dict[str, str]:
 
 
 def platform_class() -> str | None:
-    """The entry point. An out-of-tree platform wins over CUDA, so it must be asked for."""
+    """An entry point. An out-of-tree platform wins over CUDA, so it must be asked for."""
     return f"{__name__}.platform.TorchCpuPlatform" if DEVICE_GB in os.environ else None
+
+
+def wait_without_spinning() -> None:
+    """An entry point too. vLLM's engine spins while it waits for its workers, on the very cores that they need."""
+    if DEVICE_GB in os.environ:
+        from vllm.distributed.device_communicators import shm_broadcast
+
+        shm_broadcast.SpinCondition = functools.partial(shm_broadcast.SpinCondition, busy_loop_s=0)
