@@ -1,4 +1,4 @@
-"""`paper`'s GRPO on two CPU ranks. vLLM starts with too little memory, and is later denied the actor's weights."""
+"""`paper`'s GRPO on two ranks. vLLM starts with too little memory and is later denied the weights, on a slow disk."""
 
 from types import SimpleNamespace
 
@@ -15,6 +15,7 @@ pytestmark = pytest.mark.slow
 def story(tmp_path_factory, paper_model):
     space = Workspace(tmp_path_factory.mktemp("paper"))
     space.withhold_weights({3: "starting", 5: "none"})
+    space.plan_faults(("slow flush", 2))
     settings = f"set={SETTINGS} epochs=3 actor.lr=3e-4 guard.mode=observe rollout.memory_share=0.00001"
     config = ("study=paper", "arms=grpo", "seeds=1", f"model={paper_model}", settings)
     outcome = space.reproduce(*config, flags=["--until=train"])
@@ -44,3 +45,9 @@ def test_the_run_alerts_and_its_report_says_so(story):
     assert "alert: The answers of step 4 do not seem to come from the trained weights" in story.outcome.output
     assert story.space.klrepro("report", "results/paper").returncode == 0
     assert "may not have come from the trained weights" in (story.space.folder / "results/paper/report.md").read_text()
+
+
+def test_after_a_slow_flush_it_saves_less_and_says_what_a_fault_can_lose(story):
+    assert [event["step"] for event in story.record.history().of("checkpoint")] == [2, 6]
+    assert story.record.steps()[1]["timing_s/save_checkpoint"] > 3600
+    assert "saves are spaced out to take 10% of the time. A fault can lose about" in story.outcome.output

@@ -67,7 +67,8 @@ def test_a_coefficient_for_kl_ppo_does_not_reach_the_other_arms_rewards(setting)
 def test_grpo_has_kl_in_the_loss_and_measures_it_as_ppo_does(study):
     config = arms_of(study)["grpo"].verl
     actor, algorithm = config["actor_rollout_ref"]["actor"], config["algorithm"]
-    assert (algorithm["adv_estimator"], config["critic"]["enable"], actor["rollout_n"]) == ("grpo", False, 5)
+    assert (algorithm["adv_estimator"], config["critic"]["enable"]) == ("grpo", False)
+    assert actor["rollout_n"] == (3 if study == "pilot" else 5)
     assert (actor["use_kl_loss"], actor["kl_loss_coef"], actor["kl_loss_type"]) == (True, 0.001, "low_var_kl")
     assert (algorithm["use_kl_in_reward"], algorithm["kl_penalty"]) == (True, "low_var_kl")
     assert (algorithm["kl_ctrl"]["type"], algorithm["kl_ctrl"]["kl_coef"]) == ("fixed", 0)

@@ -13,7 +13,6 @@ from klrepro.record.store import RunRecord
 from klrepro.train import launcher
 from klrepro.train.scratch import Scratch
 from records import planned
-from workspace import SMALL
 
 
 @given(st.integers(1, 200), st.integers(1, 10), st.floats(0.01, 3000), st.floats(0.1, 300))
@@ -63,14 +62,3 @@ def test_a_checkpoint_that_grows_or_is_being_flushed_is_progress(tmp_path, monke
     )
     stall = watchdog._watch(driver, tmp_path, SimpleNamespace(new_lines=list))
     assert (stall and stall.cause) == ("There was no progress for 45m00s." if work == "hangs" else None)
-
-
-@pytest.mark.slow
-def test_a_real_run_on_a_slow_disk_saves_less_and_says_what_a_fault_can_lose(workspace, model_folder):
-    workspace.plan_faults(("slow flush", 2))
-    config = ("study=mini", "arms=kl_ppo", f"model={model_folder}", f"set={SMALL} epochs=3 running.max_save_share=0.1")
-    outcome = workspace.reproduce(*config, flags=["--until=train"])
-    record = workspace.record("mini/kl_ppo/seed-1")
-    assert [event["step"] for event in record.history().of("checkpoint")] == [2, 6], outcome.output
-    assert record.steps()[1]["timing_s/save_checkpoint"] > 3600
-    assert "saves are spaced out to take 10% of the time. A fault can lose about" in outcome.output

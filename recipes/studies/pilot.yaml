@@ -8,7 +8,7 @@ recipe:
     revision: 12fd25f77366fa6b3b4b768ec3050bf629380bac
   data:
     train: 16
-    dev: 16
+    dev: 8
     test: 128
     shots: 2
   format_score: 0.1 # the model is right on too few problems for the strict reward alone to give a signal

@@ -3,7 +3,6 @@
 vLLM imports this module in each of its processes, on GPUs too, so it imports little itself.
 """
 
-import functools
 import os
 
 DEVICE_GB = "KLREPRO_VLLM_CPU_GB"
@@ -24,4 +23,6 @@ def wait_without_spinning() -> None:
     if DEVICE_GB in os.environ:
         from vllm.distributed.device_communicators import shm_broadcast
 
-        shm_broadcast.SpinCondition = functools.partial(shm_broadcast.SpinCondition, busy_loop_s=0)
+        from klrepro.cpu.vllm_plugin.waiting import RestingCondition
+
+        shm_broadcast.SpinCondition = RestingCondition

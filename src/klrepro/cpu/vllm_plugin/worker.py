@@ -5,6 +5,7 @@ import tempfile
 from typing import Any
 
 import torch
+from vllm.model_executor.layers import utils as layer_utils
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from klrepro.cpu.vllm_plugin import DEVICE_GB
@@ -19,6 +20,13 @@ def _map_slots(
     slots[: len(requests)] = block_table[requests, places // block_size].long() * block_size + places % block_size
 
 
+def _linear(layer: Any, rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    """For a few dozen rows, as in most decoding steps, MKL is about twice as fast with the weights on the left."""
+    if bias is None and rows.ndim == 2 and 4 <= len(rows) <= 64:
+        return (weight.data @ rows.T).T.contiguous()
+    return torch.nn.functional.linear(rows, weight.data, bias)
+
+
 # Attention apart, these are the only compiled operators for which the CPU worker has no fallback.
 _OPERATORS = {"init_cpu_memory_env": lambda nodes: None, "compute_slot_mapping_kernel_impl": _map_slots}
 
@@ -26,6 +34,7 @@ _OPERATORS = {"init_cpu_memory_env": lambda nodes: None, "compute_slot_mapping_k
 class TorchCpuWorker(CPUWorker):
     def __init__(self, *, distributed_init_method: str, **settings: Any) -> None:
         vars(torch.ops._C).update(_OPERATORS)
+        layer_utils.cpu_unquantized_gemm = _linear
         # torch's TCP store would listen on every interface.
         name = f"klrepro-vllm-{settings['vllm_config'].instance_id}-{distributed_init_method.rpartition(':')[2]}"
         super().__init__(distributed_init_method=f"file://{tempfile.gettempdir()}/{name}", **settings)
