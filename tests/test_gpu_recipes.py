@@ -89,6 +89,9 @@ def server(config, monkeypatch):
             pass
 
     monkeypatch.setattr(platforms, "current_platform", Stand())
+    for name, module in list(sys.modules.items()):  # an earlier test may have imported them with another platform
+        if name.startswith("vllm.") and "current_platform" in vars(module):
+            monkeypatch.setattr(module, "current_platform", platforms.current_platform)
     monkeypatch.setattr("ray.get_runtime_context", lambda: SimpleNamespace(get_job_id=lambda: "1"))
     monkeypatch.setattr("ray.util.get_node_ip_address", lambda: "127.0.0.1")
     from verl.workers.rollout.replica import RolloutMode

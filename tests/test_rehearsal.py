@@ -65,7 +65,7 @@ def test_a_failed_rehearsal_stops_the_study(workspace, model_folder):
 @pytest.mark.slow
 def test_the_rehearsal_fails_in_bfloat16_when_the_weights_are_withheld(workspace, paper_model):
     workspace.withhold_weights({1: "starting"})
-    settings = f"set={SMALL} precision=bfloat16 packing=true actor.lr=1e-3"
+    settings = f"set={SMALL} precision=bfloat16 packing=true actor.lr=3e-3"
     outcome = workspace.reproduce(*CONFIG[:2], "arms=kl_ppo", f"model={paper_model}", settings)
     assert outcome.exit_code == 1
     assert "rehearsal of kl_ppo failed. The answers of step 2 do not seem to come from" in outcome.output

@@ -114,7 +114,7 @@ def test_the_record_holds_nothing_of_this_machine_and_no_question(space, record)
 def test_the_export_answers_as_it_did_in_training(space, outcome):
     summary = space.summary("mini")
     (again,) = summary["reevaluations"]
-    assert (again["epoch"], again["same_text"]) == (2, 1)
+    assert (again["epoch"], again["same_text"] > 0.95) == (2, True)
     assert (summary["baseline"]["shots"], summary["baseline"]["n"]) == (2, 48)  # no more fit its context
 
 

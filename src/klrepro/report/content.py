@@ -55,7 +55,7 @@ def _cautions(study: Study) -> list[str]:
         "collapsed, and counted as they are": sum(run.has_collapsed(study.protocol.collapse_rule) for run in runs),
         "continued under GRPO, and shown apart": sum(run.arm != run.manifest.arm for run in runs),
         "answers may not have come from the trained weights; see the alerts in events.jsonl": sum(
-            any(alert["name"] == HANDOVER_ALERT for alert in run.history.of("alert")) for run in runs
+            any(alert.get("name") == HANDOVER_ALERT for alert in run.history.of("alert")) for run in runs
         ),
     }
     cautions = [f"{count} of {total} runs: {what}." for what, count in counts.items() if count]
