@@ -24,6 +24,6 @@ mini:
 HuggingFaceTB/SmolLM2-135M-Instruct:
   device: cpu
   ranks: 1
-  ppo_seconds: 26500
-  grpo_seconds: 9290
-  source: whole runs on 2 AMD EPYC cores, with their start-up and evaluations
+  ppo_seconds: 70800
+  grpo_seconds: 29100
+  source: whole runs on 2 cores of a 2 GHz Xeon, with their start-up and evaluations

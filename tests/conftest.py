@@ -60,9 +60,15 @@ def model_folder(tmp_path_factory, tokenizer, untrained_model):
 
 @pytest.fixture(scope="session")
 def paper_model(tmp_path_factory, tokenizer):
+    import torch
+
     from paper_on_cpu import save_model
 
-    return save_model(tmp_path_factory.mktemp("model"), tokenizer)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # beside another test, spinning threads would make it ten times as slow
+    folder = save_model(tmp_path_factory.mktemp("model"), tokenizer)
+    torch.set_num_threads(threads)
+    return folder
 
 
 @pytest.fixture(scope="session")
