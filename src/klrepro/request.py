@@ -11,6 +11,7 @@ from klrepro.errors import InputError, unknown_name
 from klrepro.paths import Folders, nearest_existing, user_path
 from klrepro.recipe.load import flatten, parse_settings
 from klrepro.share.client import Target
+from klrepro.yaml_text import check_extent
 
 _FOLDER_KEYS = ("gsm8k", "scratch", "results")
 _SHARING_KEYS = ("wandb", "entity", "project", "share")
@@ -39,6 +40,7 @@ def read_request(config: Mapping[str, Any]) -> Request:
             raise InputError(f"{unknown_name('--config key', key, _KEYS)} {hint}")
         if value is None:
             raise InputError(f"--config {key}= needs a value.")
+        check_extent(value, f"--config {key}")
     settings = _settings(config.get("set", []))
     settings |= {key: config[key] for key in ("base", "seeds", "arms") if key in config}
     if "model" in config:
