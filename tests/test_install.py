@@ -10,7 +10,9 @@ import pytest
 from workspace import ROOT, write_program
 
 UV = """echo "$@" >>"$CALLS"
-if [ "$1" = venv ]; then mkdir -p .venv/bin; for name in python pytest; do ln -sf /bin/true .venv/bin/$name; done; fi
+if [ "$1" = venv ]; then
+    mkdir -p .venv/bin; for name in python pytest snakemake; do ln -sf /bin/true .venv/bin/$name; done
+fi
 case "$*" in *"${FAILING:-never}"*) exit 1 ;; esac"""
 
 
@@ -62,6 +64,30 @@ def test_an_old_driver_is_refused_before_anything_is_installed(run):
 def test_a_failed_install_is_taken_up_again(run):
     assert run("true", driver="580.1", FAILING="flash-attn").returncode == 1
     assert run("true", driver="580.1").layers == ["flash-attn"]
+
+
+def test_a_config_file_is_checked_before_snakemake_starts(run, tmp_path):
+    run("true")
+    (python := tmp_path / "a clone/.venv/bin/python").unlink()
+    write_program(python, 'echo "$@"; exit 2')
+    done = run("snakemake", "--configfile", "mine.yaml")
+    assert (done.returncode, done.stdout) == (2, "-m klrepro.config_files --configfile mine.yaml\n")
+    assert run("snakemake", "--config", "seeds=1").returncode == 0
+
+
+def test_a_clone_with_autocrlf_has_the_same_bytes(tmp_path):
+    origin, clone = tmp_path / "origin", tmp_path / "clone"
+    record = next((ROOT / "results/reference").glob("*/summary.json")).relative_to(ROOT)
+    names = [".gitattributes", "run", ".ci/run", "tests/on-loopback", "requirements/update", "Snakefile", record]
+    files = {name: (ROOT / name).read_bytes() for name in names}
+    files |= dict.fromkeys(["tests/fixtures/new/a.csv", "results/reference/new/a.csv"], b"a\r\nb\r\n")
+    for name, content in files.items():
+        (origin / name).parent.mkdir(parents=True, exist_ok=True)
+        (origin / name).write_bytes(content)
+    git = ["git", "-C", origin, "-c", "user.name=test", "-c", "user.email=test@localhost", "-c", "commit.gpgsign=false"]
+    for arguments in (["init"], ["add", "."], ["commit", "-m", "."], ["clone", "-c", "core.autocrlf=true", ".", clone]):
+        subprocess.run([*git, *arguments], check=True, capture_output=True)
+    assert [name for name, content in files.items() if (clone / name).read_bytes() != content] == []
 
 
 def test_the_locks_pin_one_stack_by_version_alone():
