@@ -263,7 +263,9 @@ print(ray.get(ray.remote(lambda: ray.get_runtime_context().get_job_id()).remote(
 
 
 def test_a_users_reward_settings_are_left_to_verls_reward_workers(tmp_path, tokenizer):
-    (run,) = make_plan("paper", {"arms": "grpo", "seeds": 1, "verl.reward.custom_reward_function.name": "mine"}).runs
+    (tmp_path / "mine.py").write_text("def strict_reward(**_): return 1")
+    settings = {"arms": "grpo", "seeds": 1, "verl.reward.custom_reward_function.path": str(tmp_path / "mine.py")}
+    (run,) = make_plan("paper", settings).runs
     assert not config_for(run, tmp_path / "theirs", tokenizer).klrepro.rewards_in_loop
     assert config_for(GPU_RUNS["paper-grpo"], tmp_path / "ours", tokenizer).klrepro.rewards_in_loop
 

@@ -13,9 +13,12 @@ from klrepro.recipe.kl_schedule import MAX_KL_ERROR
 from klrepro.recipe.load import flatten
 from klrepro.recipe.model_shape import Shape, shape_of
 from klrepro.recipe.schema import Recipe
-from klrepro.recipe.translate import REFERENCE, ROLLOUT, longest_sequence, rewards_in_loop
+from klrepro.recipe.translate import ACTOR, REFERENCE, ROLLOUT, Settings, longest_sequence, rewards_in_loop
+from klrepro.recipe.verl_values import check_values
 
 _SPLIT_SIZES = {"gsm8k": gsm8k.SPLIT_SIZES, "generated": generated.SPLIT_SIZES}
+_ROLES = (ACTOR, REFERENCE, "critic")
+_ULYSSES = "ulysses_sequence_parallel_size"
 
 
 def check_recipe(recipe: Recipe, verl: VerlConfig) -> None:
@@ -30,8 +33,12 @@ def check_recipe(recipe: Recipe, verl: VerlConfig) -> None:
         raise InputError("hardware.nodes can be at most hardware.ranks, which counts the ranks of all nodes.")
     if verl["critic"]["enable"] is None:
         raise InputError("verl.critic.enable needs a value.")
+    config = dict(flatten(verl))
+    if recipe.verl:
+        check_values(recipe, config)
     _check_sizes(recipe, verl)
-    _check_lengths(verl)
+    _check_sequence_parallelism(recipe, config)
+    _check_lengths(config)
     _check_kl(recipe, verl)
     if shape := shape_of(recipe.model):
         check_against_model(recipe, verl, shape)
@@ -42,13 +49,20 @@ def check_recipe(recipe: Recipe, verl: VerlConfig) -> None:
 
 def check_against_model(recipe: Recipe, verl: VerlConfig, shape: Shape) -> None:
     parallel = verl["actor_rollout_ref"]["rollout"]["tensor_model_parallel_size"]
-    # vLLM repeats key-value heads when there are fewer of them than GPUs.
+    # vLLM and Ulysses repeat key-value heads when there are fewer of them than GPUs.
     sizes = [size for size in _divisors(shape.heads) if not (shape.kv_heads % size and size % shape.kv_heads)]
     if parallel not in sizes:
         raise InputError(
             f"rollout.tensor_parallel ({parallel}) cannot share out the model's {shape.heads} attention heads and "
             f"{shape.kv_heads} key-value heads. Use {_either([s for s in sizes if recipe.actor_ranks % s == 0])}."
         )
+    for role, (key, size) in _sequence_parallelism(dict(flatten(verl))).items():
+        if size not in sizes:
+            *smaller, largest = [str(each) for each in sizes if _ranks_of(recipe, role) % each == 0]
+            raise InputError(
+                f"verl.{key} ({size}) cannot share out the model's {shape.heads} attention heads and "
+                f"{shape.kv_heads} key-value heads: use {', '.join(smaller)}{' or ' * bool(smaller)}{largest}."
+            )
     if recipe.hardware.device == "cuda":
         Footprint(recipe, verl, shape).check_gpu_memory()
 
@@ -76,22 +90,14 @@ def _check_sizes(recipe: Recipe, verl: VerlConfig) -> None:
     if not recipe.data.skip_remainder or batch > recipe.data.train:
         _require_divides("batch_size", batch, "data.train", recipe.data.train, "every epoch would skip problems")
 
-    if verl["algorithm"]["adv_estimator"].startswith("grpo") and rollout["n"] < 2:
-        raise InputError(
-            "GRPO compares the samples of a prompt, so it needs two or more. "
-            f"Set algorithm=grpo and grpo.samples, and leave verl.{ROLLOUT}.n out."
-        )
-
-    groups = {
-        "actor": (actor, recipe.actor_ranks),
-        "critic": (verl["critic"], recipe.critic_ranks or recipe.actor_ranks),
-    }
-    for role, (section, ranks) in groups.items():
+    for role, section in (("actor", actor), ("critic", verl["critic"])):
         if section.get("enable", True):
-            name, size = f"{role}.mini_batch", section["ppo_mini_batch_size"]
+            name, size, ranks = f"{role}.mini_batch", section["ppo_mini_batch_size"], _ranks_of(recipe, role)
             _require_divides(name, size, "batch_size", batch, "verl would pad the batch")
             _require_divides("hardware.nodes", recipe.hardware.nodes, _ranks_name(recipe, role), ranks)
             _require_divides(_ranks_name(recipe, role), ranks, f"the sequences in {name}", size * rollout["n"])
+    if actor["use_dynamic_bsz"] != rollout["log_prob_use_dynamic_bsz"]:
+        raise InputError(f"verl.{ROLLOUT}.log_prob_use_dynamic_bsz must follow verl.{ACTOR}.use_dynamic_bsz. Set that.")
     if not actor["use_dynamic_bsz"]:
         share = actor["ppo_mini_batch_size"] * rollout["n"] // recipe.actor_ranks
         _require_divides("micro_batch", actor["ppo_micro_batch_size_per_gpu"], "a rank's share of a mini-batch", share)
@@ -101,23 +107,54 @@ def _check_sizes(recipe: Recipe, verl: VerlConfig) -> None:
             _require_divides(f"verl.{role}.{key}", section[key], "a rank's share of a batch", share)
 
     _require_divides("rollout.tensor_parallel", tensor_parallel, _ranks_name(recipe, "actor"), recipe.actor_ranks)
+    replicas = recipe.actor_ranks // tensor_parallel
+    _require_divides(f"verl.{ROLLOUT}.data_parallel_size", rollout["data_parallel_size"], "the replicas", replicas)
     if recipe.rollout_engine == "torch" and tensor_parallel != 1:
         raise InputError("With the torch decoder, rollout.tensor_parallel must be 1. Or set rollout.engine=vllm.")
-    if not rewards_in_loop(recipe) and not verl["reward"]["num_workers"] > 0:
+    if not rewards_in_loop(recipe) and not (verl["reward"]["num_workers"] or 0) > 0:
         raise InputError("With a verl.reward setting, verl's workers compute the reward: num_workers must be above 0.")
 
 
-def _check_lengths(verl: VerlConfig) -> None:
-    longest = longest_sequence(dict(flatten(verl)))
-    limits = {f"verl.{ROLLOUT}.max_model_len": verl["actor_rollout_ref"]["rollout"]["max_model_len"]}
-    if verl["critic"]["enable"]:
-        limits["critic.max_tokens"] = verl["critic"]["ppo_infer_max_token_len_per_gpu"]
-    for name, limit in limits.items():
-        if limit is not None and limit < longest:
+def _sequence_parallelism(config: Settings) -> dict[str, tuple[str, int]]:
+    """For each model that has it: the key that verl goes by, and the ranks that share a sequence."""
+    keys = {role: [f"{role}.{_ULYSSES}", f"{role}.fsdp_config.{_ULYSSES}"] for role in (ACTOR, REFERENCE)}
+    keys["critic"] = [f"critic.fsdp.{_ULYSSES}"] if config["critic.enable"] else []
+    used = {role: [(key, config[key]) for key in keys[role] if config.get(key, 1) > 1] for role in keys}
+    return {role: found[0] for role, found in used.items() if found}
+
+
+def _check_sequence_parallelism(recipe: Recipe, config: Settings) -> None:
+    for role, (key, size) in _sequence_parallelism(config).items():
+        name = "critic" if role == "critic" else "actor"
+        _require_divides(f"verl.{key}", size, _ranks_name(recipe, name), _ranks_of(recipe, role))
+        if not config[f"{role.partition('.')[0]}.model.use_remove_padding"]:
+            raise InputError(f"verl.{key} splits packed sequences. Set packing=true.")
+
+
+def _check_lengths(config: Settings) -> None:
+    ranks = {role: size for role, (_, size) in _sequence_parallelism(config).items()}
+    ranks |= {role: config.get(f"{role}.megatron.context_parallel_size", 1) for role in _ROLES if role not in ranks}
+    budgets = [
+        (ACTOR, f"{ACTOR}.use_dynamic_bsz", f"{ACTOR}.ppo_max_token_len_per_gpu"),
+        (ACTOR, f"{ROLLOUT}.log_prob_use_dynamic_bsz", f"{ROLLOUT}.log_prob_max_token_len_per_gpu"),
+        (REFERENCE, f"{REFERENCE}.log_prob_use_dynamic_bsz", f"{REFERENCE}.log_prob_max_token_len_per_gpu"),
+    ]
+    limits = {f"verl.{key}": (config[key], ranks[role]) for role, switch, key in budgets if config[switch]}
+    limits[f"verl.{ROLLOUT}.max_model_len"] = (config[f"{ROLLOUT}.max_model_len"], 1)
+    if config["critic.enable"]:
+        limits["critic.max_tokens"] = (config["critic.ppo_infer_max_token_len_per_gpu"], ranks["critic"])
+    longest = longest_sequence(config)
+    for name, (limit, sharers) in limits.items():
+        if limit is not None and limit * sharers < longest:
+            shared = f" on each of {sharers} ranks" * (sharers > 1)
             raise InputError(
-                f"{name} ({limit}) is less than a prompt and its answer ({longest}). "
+                f"{name} ({limit}){shared} is less than a prompt and its answer ({longest}). "
                 "Raise it, or lower data.max_prompt_tokens or rollout.max_response_tokens."
             )
+
+
+def _ranks_of(recipe: Recipe, role: str) -> int:
+    return (role == "critic" and recipe.critic_ranks) or recipe.actor_ranks
 
 
 def _ranks_name(recipe: Recipe, role: str) -> str:

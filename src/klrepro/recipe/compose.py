@@ -89,7 +89,7 @@ def _check_overrides(config: DictConfig, overrides: Settings) -> None:
         check_key(key, current)
         if isinstance(value, float) and not math.isfinite(value):
             raise InputError(f"verl.{name} must be finite.")
-        expected, given = _kind(current.get(name)), _kind(value)
+        expected, given = _kind(current.get(name)), "a section" if value == {} else _kind(value)
         is_reference = isinstance(value, str) and value.startswith("${")
         if expected and given and expected != given and not is_reference:
             raise InputError(f"verl.{name} takes {expected}, not {value!r}.")
