@@ -10,6 +10,7 @@ from klrepro.errors import InputError
 from klrepro.paths import PREPARED, Folders, run_folder, study_folder
 from klrepro.recipe.checks import check_recipe, hardware_obstacle
 from klrepro.recipe.compose import VerlConfig, compose_verl_config, run_length
+from klrepro.recipe.dead_settings import check_settings_take_effect
 from klrepro.recipe.load import differing_keys, flatten, load_recipe, load_study, validate
 from klrepro.recipe.save_schedule import SaveSchedule
 from klrepro.recipe.schema import Data, Recipe
@@ -125,6 +126,7 @@ def make_plan(study_name: str, settings: Mapping[str, Any] | None = None) -> Pla
     ]
     for run in runs[: len(changes)]:  # one seed stands for all
         check_recipe(run.recipe, run.verl)
+    check_settings_take_effect(runs[: len(changes)], has_all_arms="arms" not in settings)
     return Plan(study_name, study.base, study.purpose, runs, not_run)
 
 
