@@ -6,6 +6,7 @@ import pytest
 import torch
 from transformers import Qwen2Config, Qwen2ForCausalLM
 
+from klrepro.cpu.turns import deal
 from klrepro.decoding import Sampling, decode
 from klrepro.kv_cache import GROUPED_ATTENTION
 
@@ -61,6 +62,31 @@ def test_the_seed_sets_the_rollouts_whatever_order_and_batches_they_come_in(mode
     assert len(first) == 6  # samples of one prompt differ
     assert rollouts(model_folder, PROMPTS[::-1] * 2, seed=1, batch=2) == first
     assert rollouts(model_folder, PROMPTS * 2, seed=2).isdisjoint(first)
+
+
+def test_requests_with_turns_give_the_same_bits_however_they_arrive(model_folder):
+    from klrepro.cpu.server import GenerationServer
+
+    async def ask(server, place, delay):
+        await asyncio.sleep(delay)
+        turn = {"replica": 0, "place": place, "share": 6}
+        sampling = {"temperature": 1.0, "top_k": -1, "top_p": 1.0, "logprobs": True, "seed": place, "extra_args": turn}
+        output = await server.generate(PROMPTS[place // 2], sampling)
+        return output.token_ids, output.log_probs
+
+    async def ask_all(delays):
+        server = GenerationServer(model_folder, SimpleNamespace(seed=1, response_length=6, max_num_seqs=4))
+        return await asyncio.gather(*(ask(server, place, delay) for place, delay in enumerate(delays)))
+
+    assert asyncio.run(ask_all([0] * 6)) == asyncio.run(ask_all([0.4, 0, 0.2, 0.1, 0, 0.3]))
+
+
+def test_every_replica_is_dealt_each_place_of_its_share_once():
+    turns = deal(prompts=5, samples=3, replicas=2)
+    for replica, share in ((0, 9), (1, 6)):
+        its = [turn for turn in turns if turn.replica == replica]
+        assert {turn.share for turn in its} == {share}
+        assert [turn.place + sample for turn in its for sample in range(3)] == list(range(share))
 
 
 def test_a_failure_in_decoding_reaches_the_caller(model_folder):

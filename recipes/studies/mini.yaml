@@ -30,6 +30,7 @@ recipe:
   running:
     start_minutes: 15
     stall_minutes: 5
+    max_save_share: 1 # or where a rollback goes would depend on the speed of the disk
   hardware:
     device: cpu
     ranks: 1

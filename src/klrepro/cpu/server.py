@@ -12,6 +12,7 @@ import torch
 from transformers import AutoModelForCausalLM
 from verl.workers.rollout.replica import TokenOutput
 
+from klrepro.cpu.turns import Gathering, Turn
 from klrepro.decoding import Completion, Sampling, decode
 from klrepro.kv_cache import GROUPED_ATTENTION
 
@@ -29,11 +30,14 @@ class _Request:
 class GenerationServer:
     def __init__(self, model_folder: str, config: Any) -> None:
         self._model = AutoModelForCausalLM.from_pretrained(
-            model_folder, dtype=getattr(torch, config.dtype), attn_implementation=GROUPED_ATTENTION
+            model_folder,
+            dtype=getattr(torch, getattr(config, "dtype", "float32")),
+            attn_implementation=GROUPED_ATTENTION,
         ).eval()
         self._config = config
         self._step: int | None = None
         self._samples_drawn: Counter[int] = Counter()
+        self._gathering: Gathering[_Request] = Gathering()
         self._waiting: list[_Request] = []
         self._worker: asyncio.Task[None] | None = None
 
@@ -48,8 +52,12 @@ class GenerationServer:
             stop_token_ids=tuple(sampling_params.get("stop_token_ids", [self._model.config.eos_token_id])),
             **{name: sampling_params[name] for name in ("temperature", "top_k", "top_p")},
         )
-        request = _Request(prompt_ids, sampling, self._seed_for(prompt_ids), asyncio.Future())
-        self._waiting.append(request)
+        seed = [sampling_params["seed"]] if "seed" in sampling_params else self._seed_for(prompt_ids)
+        request, turn = (
+            _Request(prompt_ids, sampling, seed, asyncio.Future()),
+            Turn.among(sampling_params.get("extra_args")),
+        )
+        self._waiting += self._gathering.add(request, turn) if turn else [request]
         if self._worker is None or self._worker.done():
             self._worker = asyncio.create_task(self._serve())
         completion = await request.completion
@@ -61,7 +69,7 @@ class GenerationServer:
         )
 
     def _seed_for(self, prompt: list[int]) -> list[int]:
-        """By the run's seed, the step, the prompt and which of its samples this is; not by the order of arrival."""
+        """For an agent loop that gives none: by the run's seed, the step, the prompt and the count of its samples."""
         fingerprint = zlib.crc32(np.array(prompt).tobytes())
         self._samples_drawn[fingerprint] += 1
         return [self._config.seed, self._step or 0, fingerprint, self._samples_drawn[fingerprint]]

@@ -1,10 +1,11 @@
-"""verl's single-turn loop, with stop tokens and a finish reason. verl has a setting for neither."""
+"""verl's single-turn loop, with stop tokens, a finish reason and a seed for each sample. verl has settings for none."""
 
 from collections.abc import Collection, Sequence
 from typing import Any
 
 from verl.experimental.agent_loop.single_turn_agent_loop import SingleTurnAgentLoop
 
+from klrepro.train.ordering import sample_settings
 from klrepro.train.reward import reward_with_format
 
 _MULTIMODAL = ("multi_modal_data", "mm_processor_kwargs", "mm_processor_output")
@@ -13,7 +14,8 @@ _MULTIMODAL = ("multi_modal_data", "mm_processor_kwargs", "mm_processor_output")
 class StoppingAgentLoop(SingleTurnAgentLoop):
     async def run(self, sampling_params: dict[str, Any], **kwargs: Any) -> Any:
         stop_ids = list(self.config.klrepro.stop_token_ids)
-        output = await super().run(sampling_params | {"stop_token_ids": stop_ids}, **kwargs)
+        ours = {"stop_token_ids": stop_ids} | sample_settings(self.rollout_config.seed, kwargs)
+        output = await super().run(sampling_params | ours, **kwargs)
         output.extra_fields["finish_reason"] = finish_reason(output.response_ids, stop_ids, self.response_length)
         if self.config.klrepro.rewards_in_loop:  # verl then skips a round trip to its reward workers
             text = self.tokenizer.decode(output.response_ids, skip_special_tokens=True)

@@ -15,6 +15,7 @@ from omegaconf import OmegaConf
 
 from klrepro.cpu.vllm_plugin import cpu_variables
 from klrepro.hardware import Machine
+from klrepro.paths import PACKAGE
 from klrepro.recipe.compose import VerlConfig, apply_settings
 from klrepro.recipe.model_shape import read_shape
 from klrepro.recipe.plan import Run
@@ -95,6 +96,8 @@ def launch_config(
             "trainer.resume_mode": "resume_path",
             "trainer.resume_from_path": str(scratch.checkpoint(attempt.step)),
         }
+    if run.recipe.hardware.device == "cpu":
+        settings[f"{ROLLOUT}.router_config_path"] = str(PACKAGE / "cpu/router.yaml")
     if _has_vllm_on_cpu(run) and f"verl.{WEIGHT_BUCKET}" not in run.changes and (shape := read_shape(folder / "model")):
         # Without CUDA IPC the bucket lies in /dev/shm, and must hold the largest tensor. verl's is 2 GB for each rank.
         settings[WEIGHT_BUCKET] = math.ceil(4 * max(shape.matrices) / 2**20)

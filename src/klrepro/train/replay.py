@@ -1,4 +1,4 @@
-"""verl's replay buffer, made to refuse a batch with failed rollouts. verl would pad it and train on."""
+"""verl's replay buffer, made to give a batch in a fixed order, and to refuse one with failed rollouts."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -8,6 +8,7 @@ import ray
 from verl.trainer.ppo.v1.replay_buffer import ReplayBuffer
 
 from klrepro.errors import KlreproError
+from klrepro.train.ordering import by_prompt_and_sample
 from klrepro.train.verl_private import Polling
 
 POLL_SECONDS = 0.1  # verl's 2 s would be a large part of a small model's step
@@ -22,10 +23,12 @@ class WholeBatchBuffer(Polling, ReplayBuffer):
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(poll_interval=POLL_SECONDS, **kwargs)
-        self._waiting_since = time.monotonic()
+        self.sent_uids: Callable[[], Sequence[str]] = tuple  # set by the trainer
+        self._waiting_since, self._awaited = time.monotonic(), (0, "train", 0)
 
     def while_waiting(self) -> None:
         """If one of them dies, verl waits for its rollouts for ever."""
+        self._refuse_failures(*self._awaited)  # on the CPU the other rollouts may be waiting for the failed one
         waited = time.monotonic() - self._waiting_since
         self.poll_interval = min(_MAX_POLL_SECONDS, max(POLL_SECONDS, _POLL_SHARE * waited))
         try:
@@ -34,11 +37,17 @@ class WholeBatchBuffer(Polling, ReplayBuffer):
             raise KlreproError("A rollout worker died, so its batch cannot be completed.") from error
 
     def sample(self, global_steps: int, partition_id: str, batch_size: int) -> tuple[Any, dict[str, Any]]:
-        self._waiting_since = time.monotonic()
+        self._waiting_since, self._awaited = time.monotonic(), (global_steps, partition_id, batch_size)
         batch, metrics = super().sample(global_steps=global_steps, partition_id=partition_id, batch_size=batch_size)
-        if failed := len(self.failure_keys[partition_id]):
-            stage = "The evaluation is not whole" if partition_id == "val" else "No update was made"
-            raise KlreproError(f"Rollouts failed for {failed} of {batch_size} prompts at step {global_steps}. {stage}.")
+        self._refuse_failures(*self._awaited)
+        if uids := self.sent_uids():
+            batch.reorder(by_prompt_and_sample(batch.keys, uids))
         if partition_id == "val":
             self.on_evaluation_batch(batch)
         return batch, metrics
+
+    def _refuse_failures(self, global_steps: int, partition_id: str, batch_size: int) -> None:
+        """verl would pad the batch and train on."""
+        if failed := len(self.failure_keys[partition_id]):
+            stage = "The evaluation is not whole" if partition_id == "val" else "No update was made"
+            raise KlreproError(f"Rollouts failed for {failed} of {batch_size} prompts at step {global_steps}. {stage}.")

@@ -26,9 +26,9 @@ class Runner:
 
     def _train(self, config: DictConfig) -> None:
         import transfer_queue as tq
-        from verl.trainer.ppo.v1 import AgentLoopManagerTQ
         from verl.utils.logging_utils import configure_verl_logging
 
+        from klrepro.train.ordering import OrderedRollouts
         from klrepro.train.trainer import Paused, RecordingTrainer
 
         configure_verl_logging()
@@ -37,7 +37,7 @@ class Runner:
         trainer: Any = RecordingTrainer(config)
         try:
             trainer.init()
-            agent_loops = AgentLoopManagerTQ.create(
+            agent_loops = OrderedRollouts.create(
                 config=config,
                 llm_client=trainer.get_llm_client(),
                 teacher_client=trainer.get_teacher_client(),

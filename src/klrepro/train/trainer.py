@@ -81,6 +81,7 @@ class RecordingTrainer(WorkerChoice, EarlyMetrics, PPOTrainerSync):
 
     def fit(self, agent_loop_manager: Any) -> None:
         self.replay_buffer.producers = agent_loop_manager.agent_loop_workers
+        self.replay_buffer.sent_uids = lambda: getattr(agent_loop_manager, "uids", ())
         self.gpus.start()
         if "tensorboard" in self.config.trainer.logger:
             self._drop_abandoned_curves()

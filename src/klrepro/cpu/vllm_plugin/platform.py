@@ -32,6 +32,7 @@ class TorchCpuPlatform(CpuPlatform):
 
         parallel, cache = vllm_config.parallel_config, vllm_config.cache_config
         parallel.worker_cls = f"{__package__}.worker.TorchCpuWorker"
+        vllm_config.scheduler_config.scheduler_cls = f"{__package__}.scheduler.TurnScheduler"
         vllm_config.compilation_config.mode = CompilationMode.NONE
         vllm_config.compilation_config.custom_ops = ["none"]  # torch's norms, rotary embedding and activations
         super().check_and_update_config(vllm_config)
