@@ -3,7 +3,7 @@ import contextlib
 import tempfile
 from pathlib import Path
 
-from benchmarks import checking, rollout, steps, whole_study
+from benchmarks import checking, faults, rollout, steps, whole_study
 from klrepro.data.gsm8k import find_file
 from klrepro.data.models import quiet_hub
 from klrepro.errors import InputError, unknown_name
@@ -19,6 +19,7 @@ BENCHMARKS = {
     "overhead": steps.against_bare_verl,
     "grpo": steps.against_trl,
     "reproduce": whole_study.reproduce,
+    "faults": faults.recovery,
 }
 
 

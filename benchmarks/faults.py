@@ -1,0 +1,194 @@
+"""Kills small studies at seeded random moments: python -m benchmarks.faults KILLS
+
+Each is run again until it ends, and must then hold the answers and losses of a study that was left alone.
+The product is watched from outside, through its files.
+"""
+
+import contextlib
+import os
+import random
+import secrets
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from benchmarks.measuring import ROOT, Figure
+from klrepro.errors import KlreproError
+from klrepro.files import read_json
+from klrepro.paths import PREPARED
+from klrepro.record.store import RunRecord
+from klrepro.terminal import errors_as_messages, say
+from klrepro.train.launch import STAGE_FILE
+from klrepro.train.scratch import Scratch
+from klrepro.verify.study import verify_study
+
+STAGES = ("start", "step", "save", "evaluation", "export")
+
+_ARMS = ("kl_ppo", "grpo")
+_SETTINGS = "epochs=2 data.train=32 data.dev=8 data.test=16 batch_size=16 micro_batch=8 critic.mini_batch=16"
+_STEPS_PER_EPOCH, _STEPS = 2, 4
+_VARYING = ("timing_", "perf/")
+_POLL_SECONDS = 0.005  # a save of this model takes a tenth of a second
+_PATIENCE_SECONDS = 900
+_DYING_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Kill:
+    stage: str
+    after_seconds: float
+    """Of that stage."""
+    signal: signal.Signals
+    whole_group: bool
+    """Or else Snakemake alone."""
+
+
+class Study:
+    def __init__(self, folder: Path, arm: str) -> None:
+        folder.mkdir()
+        self.folder, self.arm, self.mark = folder, arm, secrets.token_hex(8)
+        self.record = RunRecord(folder / "results/mini" / arm / "seed-1")
+        self.processes: set[psutil.Process] = set()
+        self.seconds: dict[str, list[float]] = {}
+        """How long each stage lasted, each time."""
+
+    def run(self, kill: Kill | None = None) -> str | None:
+        """Returns the stage in which the kill struck."""
+        where = ["--snakefile", str(ROOT / "Snakefile"), "--cores", "all"]
+        config = ["--config", "study=mini", f"arms={self.arm}", f"set={_SETTINGS}"]
+        with (self.folder / "output.txt").open("a") as output:
+            process = psutil.Popen(
+                [sys.executable, "-m", "snakemake", *where, "reproduce", *config],
+                cwd=self.folder,
+                env=os.environ | {"CUDA_VISIBLE_DEVICES": "", "KLREPRO_FAULT_STUDY": self.mark},
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+        struck = self._watch(process, kill)
+        if process.wait() and not struck:
+            raise KlreproError(f"A study failed:\n{(self.folder / 'output.txt').read_text()[-3000:]}")
+        return struck
+
+    def result(self) -> list[Any]:
+        epochs = self.record.history().evaluated_epochs
+        answers = [self.record.read_answers(split, epoch) for split in ("dev", "test") for epoch in epochs]
+        losses = [{key: line[key] for key in line if _repeats(key)} for line in self.record.steps()]
+        weights = (self._scratch().export / "model.safetensors").read_bytes()
+        return [answers, losses, weights]
+
+    def survivors(self) -> list[psutil.Process]:
+        """By descent, and by a mark in the environment for any that was orphaned between two looks."""
+        everyone = psutil.process_iter(["environ"])
+        marked = {each for each in everyone if self.mark in (each.info["environ"] or {}).values()}
+        return [each for each in psutil.wait_procs(self.processes | marked, _DYING_SECONDS)[1] if _is_alive(each)]
+
+    def _watch(self, process: psutil.Popen, kill: Kill | None) -> str | None:
+        began = since = looked = time.monotonic()
+        stage, spent, launched = "start", 0.0, self._launched()
+        while process.poll() is None:
+            time.sleep(_POLL_SECONDS)
+            now, current = time.monotonic(), self._stage(launched)
+            if now - began > _PATIENCE_SECONDS:
+                os.killpg(process.pid, signal.SIGKILL)
+                raise KlreproError(f"The study in {self.folder} hangs.")
+            if current != stage:
+                self.seconds.setdefault(stage, []).append(now - since)
+                spent += (now - since) * bool(kill and kill.stage == stage)
+                stage, since = current, now
+            if kill and kill.stage == stage and spent + now - since >= kill.after_seconds:
+                (os.killpg if kill.whole_group else os.kill)(process.pid, kill.signal)
+                return stage
+            if now - looked > 1:
+                looked = now
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    self.processes |= set(process.children(recursive=True))
+        return None
+
+    def _stage(self, earlier_launch: Path | None) -> str:
+        launch = self._launched()
+        history = self.record.history()
+        if history.last("export"):
+            return "report"
+        if launch is None or launch == earlier_launch or not (launch / STAGE_FILE).exists():
+            return "start"
+        saved, epochs = history.newest_checkpoint, len(history.evaluated_epochs)
+        if epochs <= saved // _STEPS_PER_EPOCH:
+            return "evaluation"
+        if saved == _STEPS:
+            return "export"
+        return "save" if self._scratch().checkpoint(saved + _STEPS_PER_EPOCH).exists() else "step"
+
+    def _launched(self) -> Path | None:
+        with contextlib.suppress(FileNotFoundError):
+            for note in self.folder.glob(f"scratch/mini/{self.arm}/seed-1/*/launched.json"):
+                return Path(read_json(note)["folder"])
+        return None
+
+    def _scratch(self) -> Scratch:
+        return Scratch(self.folder / "scratch/mini" / self.arm / "seed-1" / self.record.read_manifest().run_id)
+
+
+def recovery(gsm8k: Path | None = None, kills: int = 50) -> Iterator[Figure]:
+    draw, struck, references = random.Random(0), Counter[str](), dict[str, Study]()
+    studies = differing = left = 0
+    while struck.total() < kills:
+        arm = _ARMS[studies % len(_ARMS)]
+        if arm not in references:
+            references[arm] = _new_study(f"undisturbed-{arm}", arm, references)
+            references[arm].run()
+        study, studies = _new_study(f"study-{studies}", arm, references), studies + 1
+        stages = draw.sample(STAGES, min(len(STAGES), kills - struck.total()))
+        # A kill that finds its stage over has let the study end, so they go in an order that leaves each some.
+        for stage in sorted(stages, key=lambda stage: (stage == "export", stage == "evaluation", stage == "save")):
+            struck.update(filter(None, [study.run(_draw_kill(draw, stage, references[arm]))]))
+        study.run()
+        is_same = study.result() == references[arm].result() and not verify_study(study.folder / "results/mini").faults
+        differing, left = differing + (not is_same), left + len(study.survivors())
+        say(f"{struck.total()} kills in {studies} studies: {differing} differ, and {left} processes are left.")
+    by_stage = ", ".join(f"{stage} {struck[stage]}" for stage in STAGES)
+    yield Figure("kills", struck.total(), f"in {studies} studies", at_least=kills, detail=f"{by_stage}.")
+    yield Figure("studies that differ from an undisturbed one", differing, f"of {studies}", at_most=0)
+    yield Figure("processes left", left, "in all", at_most=0)
+
+
+def _new_study(name: str, arm: str, references: dict[str, Study]) -> Study:
+    """All but the first take its starting model, whose training would be most of their time."""
+    study = Study(Path(name).resolve(), arm)
+    for first in list(references.values())[:1]:
+        shutil.copytree(first.folder / PREPARED, study.folder / PREPARED)
+    return study
+
+
+def _draw_kill(draw: random.Random, stage: str, undisturbed: Study) -> Kill:
+    how = draw.choice([(signal.SIGKILL, True), (signal.SIGKILL, False), (signal.SIGTERM, True)])
+    # Within the shortest time that the stage took, so that it is sure to come up, however far the run has got.
+    return Kill(stage, draw.uniform(0, min(undisturbed.seconds[stage])), *how)
+
+
+def _repeats(key: str) -> bool:
+    """A resumed run logs the validation that it repeats without a line of its own; the answers hold those scores."""
+    return not key.startswith((*_VARYING, "val-")) and "memory" not in key
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+if __name__ == "__main__":
+    with errors_as_messages(), tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        figures = list(recovery(kills=int(sys.argv[1])))
+    print(*figures, sep="\n")
+    sys.exit(not all(figure.is_met for figure in figures))
