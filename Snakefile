@@ -4,12 +4,16 @@ from snakemake.utils import min_version
 
 from klrepro.admission import open_workflow
 from klrepro.allocation import SLOTS
+from klrepro.config_files import check_config_files
 from klrepro.resubmission import FailedJobs
 from klrepro.review import open_review
 from klrepro.scheduling import read_invocation
+from klrepro.terminal import errors_as_messages
 
 min_version("9.27")
 
+with errors_as_messages():
+    check_config_files(workflow.overwrite_configfiles)
 invocation = read_invocation()
 if invocation.only_reviews:
     study = None

@@ -31,12 +31,11 @@ _METRICS = (
 
 def write_study(gsm8k: Path, folder: Path, seeds: int) -> None:
     splits, texts = load_splits("gsm8k", gsm8k), [output for output, _ in published_answers(gsm8k)]
-    runs, first = make_plan("paper", {"seeds": 1}).runs, RunRecord(folder / "first")
+    runs, first = make_plan("paper", {"seeds": seeds}).runs, RunRecord(folder / "first")
     _write_run(first, runs[0], splits, texts)
     for run in runs:
-        for seed in range(1, seeds + 1):
-            record = RunRecord(shutil.copytree(first.folder, folder / run.arm / f"seed-{seed}"))
-            record.write_manifest(_manifest(run, seed, splits, record))
+        record = RunRecord(shutil.copytree(first.folder, folder / run.folder))
+        record.write_manifest(_manifest(run, run.seed, splits, record))
     shutil.rmtree(first.folder)
     write_roster(folder, Roster(seeds={run.arm: list(range(1, seeds + 1)) for run in runs}, not_run={}))
 

@@ -1,6 +1,6 @@
 rule problems:
     output:
-        study.problem_files,
+        study.prepared_problems,
     log:
         jobs.logs / "problems.log",
     localrule: True
@@ -15,7 +15,7 @@ rule problems:
 rule model:
     input:
         # Not read. Waiting for the problems means that a bad gsm8k folder is found before a large download.
-        ancient(study.problem_files),
+        ancient(study.prepared_problems),
     output:
         touch(study.model_marker),
     log:

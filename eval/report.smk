@@ -2,7 +2,7 @@
 rule evaluate:
     input:
         study.run_markers,
-        ancient(study.problem_files),
+        ancient(study.prepared_problems),
     output:
         touch(study.evaluation_marker),
     log:

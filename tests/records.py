@@ -2,8 +2,9 @@
 
 import functools
 import secrets
+from dataclasses import replace
 
-from klrepro.analysis.protocol import protocol_hash
+from klrepro.analysis.protocol import load_protocol, protocol_hash
 from klrepro.data.generated import generate_splits
 from klrepro.files import digest_of_value
 from klrepro.recipe.kl_schedule import phase_at
@@ -37,6 +38,11 @@ def planned(study, arm, settings):
 
 
 @functools.cache
+def planned_run(study, arm, settings, seed):
+    return replace(planned(study, arm, settings).runs[0], seed=seed)
+
+
+@functools.cache
 def problems_of(dataset, split, count):
     """Ids and golds. Those of GSM8K are made up, so such a record does not verify."""
     if dataset == "generated":
@@ -58,7 +64,7 @@ def write_record(
     `metrics` gives more of a step's metrics, from its number. `events` are (step, name, details).
     """
     plan = planned(study, arm, settings)
-    (run,), steps = plan.runs, len(strict) - 1
+    run, steps = planned_run(study, arm, settings, seed), len(strict) - 1
     record = RunRecord(results / plan.folder / arm / f"seed-{seed}")
     sizes = {split: getattr(run.recipe.data, split) for split in ("train", "dev", "test")}
     record.folder.mkdir(parents=True)
@@ -84,7 +90,9 @@ def write_record(
         "epochs": steps,
         "problems": sizes,
         "model": Source(name=run.recipe.model.name, revision="1"),
-        "dataset": Source(name=run.recipe.data.name, revision="1"),
+        "dataset": Source(
+            name=run.recipe.data.name, revision=load_protocol().problems if sizes["test"] == 1319 else "1"
+        ),
         "config": run.config,
         "config_hash": digest_of_value(run.config),
         "changes": run.changes,

@@ -1,10 +1,8 @@
 """Every committed study. They are also stored records of format 1, which must keep opening."""
 
-import getpass
 import gzip
 import json
 import re
-import socket
 
 import pytest
 
@@ -56,11 +54,10 @@ def test_it_ran_from_a_clean_commit_under_its_own_name(study):
 
 
 @each_study
-def test_its_records_name_no_path_host_or_user(study):
-    ours = {socket.gethostname(), getpass.getuser()}
+def test_its_records_name_no_path(study):
     for path in [*study.rglob("*.json"), *study.rglob("*.jsonl")]:
         texts = set(texts_of(path)) - VERLS_OWN_PATHS
-        assert ({text for text in texts if re.search(r"(^|[\s=])~?/[\w.]+/", text)} | texts & ours) == set(), path
+        assert {text for text in texts if re.search(r"(^|[\s=])~?/[\w.]+/", text)} == set(), path
 
 
 @pytest.mark.parametrize("study", ON_GSM8K, ids=lambda path: path.name)

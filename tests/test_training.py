@@ -1,10 +1,7 @@
 """One real run of verl on the CPU, through Snakemake, looked at from several sides."""
 
-import getpass
 import gzip
-import json
 import re
-import socket
 import sys
 from pathlib import Path
 
@@ -15,7 +12,7 @@ from klrepro.data.generated import generate_splits
 from klrepro.record.store import EVENTS, METRICS, RunRecord
 from klrepro.verify.study import verify_study
 from wandb_server import read_offline_history
-from workspace import Workspace
+from workspace import HOST, USER, Workspace
 
 SETTINGS = "set=epochs=2 data.train=96 data.dev=16 data.test=48 batch_size=32 running.max_save_share=1"
 CONFIG = ("arms=kl_ppo", "scratch=my scratch", "wandb=true", SETTINGS)
@@ -105,10 +102,8 @@ def test_the_record_holds_nothing_of_this_machine_and_no_question(space, record)
     files = [path for path in (space.folder / "results").rglob("*.*") if path.suffix not in (".png", ".pdf", ".html")]
     text = "".join((gzip.decompress if path.suffix == ".gz" else bytes)(path.read_bytes()).decode() for path in files)
     assert "#### " in text
-    for private in (str(space.folder), f"{Path.home()}/", "/klr-", "How many"):
+    for private in (str(space.folder), f"{Path.home()}/", "/klr-", "How many", USER, HOST):
         assert private not in text
-    for name in (socket.gethostname(), getpass.getuser()):
-        assert json.dumps(name) not in text
 
 
 def test_the_export_answers_as_it_did_in_training(space, outcome):

@@ -9,13 +9,15 @@ import pytest
 
 from klrepro.data.golds import GOLDS_FILE, describe_golds
 from klrepro.data.prepare import load_splits
+from klrepro.errors import InputError
+from klrepro.files import digest_of_value
 from klrepro.record.answers import Answer
 from klrepro.record.evaluations import Note, StoredEvaluation
-from klrepro.record.store import RunRecord
+from klrepro.record.store import RunRecord, find_records
 from klrepro.report.browser import pack, unpack
 from klrepro.report.render import write_reports
 from klrepro.verify.study import verify_study
-from records import write_record
+from records import SMALL, planned_run, write_record
 
 RUN = "kl_ppo/seed-1"
 ANSWERS = f"{RUN}/answers/test-1.jsonl.gz"
@@ -120,6 +122,15 @@ def test_an_untouched_study_verifies_without_torch_and_without_a_write(folder, w
         (lambda folder: (folder / ANSWERS).unlink(), "test-1.jsonl.gz is missing"),
         (lambda folder: shutil.rmtree(folder / "grpo"), "so the run grpo, seed 1 is"),
         (lambda folder: shutil.copytree(folder / RUN, folder / "kl_ppo/seed-2"), "in another run's folder"),
+        (edit_json("summary.json", lambda s: s.update(scorer_version=0)), "scorer_version is 0, which no klrepro"),
+        (edit_json("summary.json", lambda s: s.update(report_version=0)), "report_version is 0, which no klrepro"),
+        (edit_json("summary.json", lambda s: s.update(report_version=99)), "If a later one wrote it, upgrade"),
+        (edit_json("summary.json", lambda s: s.update(report_version=True)), "report_version is True"),
+        (
+            edit_json("summary.json", lambda s: s.update(report_version=1)),
+            "mean_reward is None, and the records give no",
+        ),
+        (edit_json("summary.json", lambda s: s.pop("scorer_version")), "scorer_version is None"),
         (replace(f"{RUN}/metrics.jsonl", "0.001", "0.002"), "metrics.jsonl does not match its checksum"),
         (replace(f"{RUN}/events.jsonl", '"epoch"', '"x"'), "seed-1 is damaged"),
         (replace(f"{RUN}/manifest.json", '"complete"', '"unfinished"'), "the status unfinished is not"),
@@ -168,7 +179,56 @@ def test_a_newer_scorer_is_no_tampering_and_excuses_none(folder, monkeypatch):
     assert "made with scorer version 1, and this klrepro has the newer version 2" in found.notes[0]
     assert any("epochs[1].lenient is 0.7" in note for note in found.notes)
     edit_json("summary.json", lambda summary: summary["runs"][0]["epochs"][1].update(strict=0.9))(folder)
-    assert len(verify_study(folder).faults) == 1
+    edit_json("summary.json", lambda summary: summary["claims"][1].update(verdict="reproduced"))(folder)
+    edit_json("summary.json", lambda summary: summary["claims"][2].pop("reason"))(folder)
+    assert len(verify_study(folder).faults) == 3
+
+
+def copy_run(to, *changes):
+    def edit(folder):
+        shutil.copytree(folder / RUN, folder / to)
+        for change in changes:
+            edit_json(f"{to}/manifest.json", change)(folder)
+
+    return edit
+
+
+def reseed(manifest):
+    config = planned_run("mini", "kl_ppo", SMALL, 2).config
+    manifest.update(seed=2, config=config, config_hash=digest_of_value(config))
+
+
+@pytest.mark.parametrize(
+    ("copy", "message"),
+    [
+        (copy_run("kl_ppo/seed-1 copy"), "in another run's folder"),
+        (copy_run("kl_ppo copy/seed-1"), "in another run's folder"),
+        (copy_run("kl_ppo/seed-2", lambda m: m.update(seed=2)), "says seed 2, and its config has seed 1"),
+        (copy_run("no_kl/seed-1", lambda m: m.update(arm="no_kl")), "has the same run_id"),
+        (copy_run("kl_ppo/seed-2", reseed), "has the same run_id"),
+        (copy_run("kl_ppo/seed-2", reseed, lambda m: m.update(run_id="new")), "has the same files"),
+    ],
+)
+def test_a_copy_is_no_further_run_wherever_runs_are_read(folder, copy, message):
+    edit_json(f"{RUN}/manifest.json", lambda manifest: manifest.update(seconds=60))(folder)
+    copy(folder)
+    assert message in "\n".join(verify_study(folder).faults)
+    for read in (write_reports, find_records):
+        with pytest.raises(InputError, match=message):
+            read(folder)
+
+
+def test_a_run_cannot_be_moved_under_a_milder_protocol(tmp_path):
+    record = write_record(tmp_path, events=[(0, "start", {"protocol_hash": "another"})])
+    with pytest.raises(InputError, match="and the run started with another"):
+        write_reports(record.folder.parents[1])
+
+
+def test_a_failed_check_does_not_say_what_a_passed_one_shows(folder, workspace):
+    (folder / "report.md").unlink()
+    for flags in ([], ["--json"]):
+        done = workspace.klrepro("verify", folder, *flags)
+        assert (done.returncode, "This shows" in done.stdout, "The check failed" in done.stdout) == (1, False, True)
 
 
 def test_snakemake_verifies_a_study_that_this_machine_could_not_run(folder, workspace):

@@ -1,11 +1,9 @@
 """The real W&B client, offline and against a loopback server."""
 
-import getpass
 import json
 import os
 import re
 import shutil
-import socket
 import time
 from pathlib import Path
 from unittest import mock
@@ -16,7 +14,7 @@ from klrepro.share import live
 from klrepro.share.client import Target
 from records import HEALTHY_STEP, SMALL, write_record
 from wandb_server import ENTITY, KEY, SHARE_TOKEN, WandbServer, read_offline_history
-from workspace import HANG_SECONDS
+from workspace import HANG_SECONDS, HOST, USER
 
 
 @pytest.fixture
@@ -108,8 +106,8 @@ def test_publishing_twice_from_two_clones_through_bad_weather_gives_one_report(
         clone,
         Path(__file__).parents[1],
         "/somewhere",
-        f'"{socket.gethostname()}',
-        f'"{getpass.getuser()}"',
+        USER,
+        HOST,
     ):
         assert str(private).encode() not in sent, private
     assert re.findall(rb"/tmp/(?!klrepro-\w+/artifacts/staging/)", sent) == []

@@ -21,6 +21,7 @@ ROOT = Path(__file__).parents[1]
 PROBES = ROOT / "tests/probes"
 SNAKEMAKE = ["-m", "snakemake", "--snakefile", str(ROOT / "Snakefile"), "--cores", "all"]
 HANG_SECONDS = 1800
+USER, HOST = "a-user-of-this-test", "a-host-of-this-test"  # the real ones may be any word, such as 'train'
 # It saves after every epoch, or where a run resumes would depend on the speed of the disk.
 SMALL = "data.train=32 data.dev=4 data.test=4 batch_size=16 micro_batch=8 critic.mini_batch=16 running.max_save_share=1"
 
@@ -51,6 +52,9 @@ class Workspace:
             "PYTHONPATH": os.pathsep.join([str(PROBES), str(ROOT / "src")]),
             "KLREPRO_TEST_CONTACTS": str(folder / "contacts.txt"),
             "KLREPRO_TEST_FOLDER": str(folder),
+            "KLREPRO_TEST_HOST": HOST,
+            "LOGNAME": USER,
+            "USER": USER,
             "VERL_USE_EXTERNAL_MODULES": "training_probe",
         }
 

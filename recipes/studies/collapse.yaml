@@ -1,4 +1,4 @@
-# Ten seeds an arm can tell a collapse rate of 30% from one of 90%; 20% from 60% takes seeds=23.
+# Ten seeds are the least for a verdict. `klrepro plan collapse --set base=paper` gives their chance of one.
 purpose: how often PPO collapses with and without KL, when nothing steps in
 base: mini
 seeds: 10

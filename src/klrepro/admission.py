@@ -6,10 +6,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from klrepro.allocation import JOB_MINUTES, Allocation
+from klrepro.analysis.prospects import describe_prospects, find_prospects
 from klrepro.data.gsm8k import find_file
 from klrepro.data.models import check_folder
 from klrepro.errors import InputError
 from klrepro.hardware import Machine, detect_machine
+from klrepro.paths import run_folder
 from klrepro.prerequisites import require_software, require_triton_toolchain
 from klrepro.recipe.choice import choose_study
 from klrepro.recipe.estimate import estimate_cost, one_of_each_arm, scratch_gb
@@ -17,6 +19,7 @@ from klrepro.recipe.footprint import Footprint
 from klrepro.recipe.model_shape import shape_of
 from klrepro.recipe.plan import make_plan
 from klrepro.recipe.schema import Hardware
+from klrepro.record.roster import read_roster
 from klrepro.record.store import RunRecord, find_records
 from klrepro.request import Request, read_request
 from klrepro.room import check_disk, check_memory
@@ -121,7 +124,8 @@ def _check_earlier_runs(workflow: Workflow, request: Request) -> None:
     planned = {(run.arm, run.seed): run for run in workflow.plan.runs}
     for record in filter(RunRecord.has_progress, find_records(workflow.results)):
         old = record.read_manifest()
-        same_run = request.settings | {"arms": [old.arm], "first_seed": old.seed, "seeds": 1}
+        arms = [old.arm, *(arm for arm, _ in planned)]  # a setting may have its effect only in one of the others
+        same_run = request.settings | {"arms": arms, "first_seed": old.seed, "seeds": 1}
         check_same_recipe(record, planned.get((old.arm, old.seed)) or make_plan(workflow.plan.study, same_run).runs[0])
 
 
@@ -136,7 +140,15 @@ def _announce(workflow: Workflow, reason: str, machine: Machine, at_once: int) -
     if read_request(workflow.config).logs_live and not workflow.live_target():
         say(f"Nothing is sent to W&B, since there is no login. {HOW_TO_LOG_IN}")
     say(f"{finished} of {len(plan.runs)} runs are finished. Results go to {workflow.results}.")
+    asked_for = {(run.arm, run.seed) for run in plan.runs}
+    earlier = [run for run in read_roster(workflow.results).runs if run not in asked_for]
+    if waiting := [run for run in earlier if not RunRecord(workflow.results / run_folder(*run)).is_finished()]:
+        say(
+            f"{len(waiting)} runs that an earlier command planned stay in the plan, and hold back their arms' "
+            "verdicts. For a smaller study, write elsewhere with results=DIR."
+        )
     if finished < len(plan.runs):
+        say(describe_prospects(plan, find_prospects(plan)))
         say(workflow.cost_of_the_rest(machine, at_once))
     if workflow.pending_rehearsals:
         say("First each arm is rehearsed at full size: two steps, a save, a resume, an export and an evaluation.")

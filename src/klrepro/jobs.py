@@ -75,10 +75,10 @@ def report(config: Config) -> None:
 
 
 def verify(config: Config) -> None:
-    from klrepro.verify.study import LIMITS, verify_all
+    from klrepro.verify.study import describe_verifications, verify_all
 
     studies = verify_all(reviewed_folder(read_request(config)))
-    print(printable("\n".join([*map(str, studies), LIMITS])), flush=True)
+    print(printable(describe_verifications(studies)), flush=True)
     if any(study.faults for study in studies):
         raise KlreproError("The results did not verify.")
 

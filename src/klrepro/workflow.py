@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from klrepro.data.models import PreparedModel
+from klrepro.data.prepare import fingerprint_file
 from klrepro.data.problems import SPLITS, split_file
 from klrepro.data.study_model import prepare_study_model
 from klrepro.errors import InputError
@@ -46,6 +47,10 @@ class Workflow:
     @property
     def problem_files(self) -> list[Path]:
         return [split_file(data_folder(self.plan.recipe.data), split) for split in SPLITS]
+
+    @property
+    def prepared_problems(self) -> list[Path]:
+        return [*self.problem_files, fingerprint_file(data_folder(self.plan.recipe.data))]
 
     @property
     def model_marker(self) -> Path:
@@ -123,14 +128,13 @@ class Workflow:
         return self.run_markers[::-1].index(self.run_marker(arm, seed))
 
     def write_roster(self) -> None:
-        """The runs that are asked for now, and those that earlier commands began."""
+        """A plan only grows, or asking for fewer seeds would pass part of a study off as all of it."""
         with errors_as_messages():
             manifests = [record.read_manifest() for record in find_records(self.results)]
             planned = [(run.arm, run.seed) for run in self.plan.runs]
-            runs = [*planned, *((manifest.arm, manifest.seed) for manifest in manifests)]
             old = read_roster(self.results)
-            arms = [arm for arm in dict.fromkeys([*old.seeds, *dict(runs)]) if arm in dict(runs)]
-            seeds = {arm: sorted({seed for name, seed in runs if name == arm}) for arm in arms}
+            runs = [*old.runs, *planned, *((manifest.arm, manifest.seed) for manifest in manifests)]
+            seeds = {arm: sorted({seed for name, seed in runs if name == arm}) for arm in dict(runs)}
             not_run = {arm: why for arm, why in (old.not_run | self.plan.not_run).items() if arm not in seeds}
             write_roster(self.results, Roster(seeds=seeds, not_run=not_run))
 

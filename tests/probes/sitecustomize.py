@@ -21,5 +21,12 @@ def _watch(event, arguments):
 
 sys.addaudithook(_watch)
 
+# In the processes that write the manifest and talk to W&B. Ray's must be able to resolve the name.
+if "KLREPRO_TEST_HOST" in os.environ and {"klrepro", "klrepro.jobs"} & set(sys.orig_argv):
+    import platform
+    import socket
+
+    socket.gethostname = platform.node = lambda: os.environ["KLREPRO_TEST_HOST"]
+
 if "KLREPRO_TEST_STAND_IN" in os.environ:
     import gpu_stand_in  # noqa: F401

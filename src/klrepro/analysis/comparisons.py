@@ -39,8 +39,12 @@ def compare_arms(arms: Mapping[str, Sequence[RunResult]], protocol: Protocol) ->
         family = [found for a, b in combinations(arms.values(), 2) if (found := _compare(a, b, score, protocol))]
         # A pair without a test stays in the family, so that it cannot make the others' correction milder.
         corrected = multipletests([1 if each.p is None else each.p for each in family] or [1], method="holm")[1]
+        # Holm's strictest level, which a difference must meet if it is the only true one.
+        rules = (1 - (1 - protocol.confidence) / max(1, len(family)), protocol.power)
         comparisons += [
-            each if each.p is None else replace(each, p_holm=float(p))
+            each
+            if each.p is None
+            else replace(each, p_holm=float(p), smallest_detectable=smallest_detectable(each.differences, *rules))
             for each, p in zip(family, corrected, strict=False)
         ]
     return comparisons
@@ -61,5 +65,4 @@ def _compare(a: Sequence[RunResult], b: Sequence[RunResult], score: Score, proto
         found,
         interval=mean_interval(differences, protocol.confidence),
         p=float(stats.ttest_1samp(differences, 0).pvalue),
-        smallest_detectable=smallest_detectable(differences, protocol.confidence, protocol.power),
     )

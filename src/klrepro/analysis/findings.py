@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Literal
 
 from klrepro.analysis.collapse import CollapseRisk
 from klrepro.analysis.health import limits_on
-from klrepro.analysis.intervals import Interval, mean_interval
-from klrepro.analysis.protocol import Accuracy
+from klrepro.analysis.intervals import Interval, accuracy_interval, mean_interval, risk_ratio_interval
+from klrepro.analysis.protocol import Accuracy, Protocol
 from klrepro.analysis.study import Study
 
 Verdict = Literal["reproduced", "not reproduced", "inconclusive", "not tested"]
@@ -25,6 +25,8 @@ _HEALTH_READINGS = {
 class Finding:
     verdict: Verdict
     text: str
+    seeds: int | None = None
+    """How many the verdict rests on. None if more could not change it."""
 
 
 def against_tolerance(interval: Interval | None, floor: float, ceiling: float) -> Verdict:
@@ -40,29 +42,44 @@ def find_accuracy(study: Study, claim: Accuracy) -> Finding | None:
     (name,) = claim.scope.arms
     if not (arm := study.arms.get(name)):
         return None
-    verdicts, sentences = [], []
+    runs, confidence = study.ended[name], study.protocol.confidence_of_verdicts
+    verdicts, sentences = {}, []
     for when, claimed, score in (("before", claim.start, arm.epochs[0]), ("after", claim.end, arm.epochs[-1])):
         if claimed is not None:
-            low, high = score.strict_interval
-            verdicts.append(against_tolerance((low, high), claimed - claim.tolerance, claimed + claim.tolerance))
+            by_seed = [run.at(score.epoch).share("strict") for run in runs]
+            low, high = accuracy_interval(by_seed, runs[0].manifest.problems["test"], confidence)
+            verdicts[when] = against_tolerance((low, high), claimed - claim.tolerance, claimed + claim.tolerance)
             sentences.append(
                 f"{score.strict:.1%} ({low:.1%} to {high:.1%}; lenient {score.lenient:.1%}) {when} training"
             )
     text = f"{name} scored {' and '.join(sentences)}."
-    if stopped := sum(run.manifest.status == "stopped" for run in study.ended[name]):
+    if stopped := sum(run.manifest.status == "stopped" for run in runs):
         text += f" {stopped} of its {len(arm.seeds)} runs stopped early."
     if len(arm.seeds) == 1:
         text += " With one seed, the intervals cover the choice of problems only."
-    return Finding(_all_of(verdicts), text)
+    return Finding(_all_of(verdicts.values()), text, None if verdicts.get("before") == "not reproduced" else len(runs))
 
 
 def find_collapse(study: Study) -> Finding | None:
     claim = study.protocol.collapse
     if not study.collapse:
         return None
-    ends = (risk.interval for risk in study.collapse if risk.with_kl.arm in claim.scope.arms)
-    interval = next(((low, math.inf if high is None else high) for low, high in ends), None)
-    return Finding(against_tolerance(interval, *claim.within), " ".join(map(_describe_risk, study.collapse)))
+    text = " ".join(_describe_risk(risk, study.protocol.confidence_of_verdicts) for risk in study.collapse)
+    for risk in study.collapse:
+        if risk.with_kl.arm in claim.scope.arms:
+            with_kl, without_kl = ((rate.collapsed, rate.runs) for rate in (risk.with_kl, risk.without_kl))
+            return Finding(collapse_verdict(with_kl, without_kl, study.protocol), text, min(with_kl[1], without_kl[1]))
+    return Finding("inconclusive", text)
+
+
+def collapse_verdict(with_kl: tuple[int, int], without_kl: tuple[int, int], protocol: Protocol) -> Verdict:
+    """Each arm is given as its collapses and its runs."""
+    low, high = risk_ratio_interval(*without_kl, *with_kl, protocol.confidence_of_verdicts)
+    if protocol.collapse.within:
+        return against_tolerance((low, high), *protocol.collapse.within)
+    if high < protocol.collapse.ratio:
+        return "not reproduced"
+    return "reproduced" if low > 1 else "inconclusive"
 
 
 def find_overlap_idle(study: Study) -> Finding | None:
@@ -71,9 +88,9 @@ def find_overlap_idle(study: Study) -> Finding | None:
     shares = [share for run in study.ended.get(arm, []) if (share := run.training.gpu_idle_share) is not None]
     if not shares:
         return None
-    interval = mean_interval(shares, study.protocol.confidence)
+    interval = mean_interval(shares, study.protocol.confidence_of_verdicts)
     text = f"In {arm} the GPUs' idle share was {_with_interval(fmean(shares), interval, '.1%')}."
-    return Finding(against_tolerance(interval, *claim.within), text)
+    return Finding(against_tolerance(interval, *claim.within), text, len(shares))
 
 
 def find_overlap_variance(study: Study) -> Finding | None:
@@ -85,11 +102,11 @@ def find_overlap_variance(study: Study) -> Finding | None:
     logs = [math.log(above / below) for seed, below in low.items() if below and (above := high.get(seed))]
     if not logs:
         return None
-    ends = mean_interval(logs, study.protocol.confidence)
+    ends = mean_interval(logs, study.protocol.confidence_of_verdicts)
     interval = (math.exp(ends[0]), math.exp(ends[1])) if ends else None
     ratio = _with_interval(math.exp(fmean(logs)), interval, ".3g")
     text = f"The variance of KL's changes in {high_arm}, as a multiple of that in {low_arm}, was {ratio}."
-    return Finding(against_tolerance(interval, claim.at_least, math.inf), text)
+    return Finding(against_tolerance(interval, claim.at_least, math.inf), text, len(logs))
 
 
 def find_health(study: Study) -> Finding | None:
@@ -104,14 +121,14 @@ def find_health(study: Study) -> Finding | None:
     sentences = []
     for name, (field, description) in _HEALTH_READINGS.items():
         values = [value for run in good if (value := getattr(run.training, field)) is not None]
-        interval = mean_interval(values, protocol.confidence)
+        interval = mean_interval(values, protocol.confidence_of_verdicts)
         verdicts.append(against_tolerance(interval, -math.inf, limits[name]) if name in limits else "inconclusive")
         if values and name in limits:
             sentences.append(f"{description}: {_with_interval(fmean(values), interval, '.2g')}.")
     if "update_seconds" not in limits:
         cards = protocol.health.timed_on
         sentences.append(f"The time limit is judged only on {cards.name} cards of {cards.memory_gb:g} GB.")
-    return Finding(_all_of(verdicts), " ".join(sentences))
+    return Finding(_all_of(verdicts), " ".join(sentences), len(good))
 
 
 def describe_ratio(risk: CollapseRisk) -> str:
@@ -120,7 +137,10 @@ def describe_ratio(risk: CollapseRisk) -> str:
     return f"{ratio} ({low:.3g} to {'infinity' if high is None else format(high, '.3g')})"
 
 
-def _describe_risk(risk: CollapseRisk) -> str:
+def _describe_risk(risk: CollapseRisk, confidence: float) -> str:
+    counts = (risk.without_kl.collapsed, risk.without_kl.runs, risk.with_kl.collapsed, risk.with_kl.runs)
+    low, high = risk_ratio_interval(*counts, confidence)
+    risk = replace(risk, interval=(low, high if math.isfinite(high) else None))
     without, with_kl = (f"{rate.collapsed} of {rate.runs}" for rate in (risk.without_kl, risk.with_kl))
     return (
         f"At learning rate {risk.lr:g}, {without} runs collapsed without KL and {with_kl} with it; "

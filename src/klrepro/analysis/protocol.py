@@ -1,16 +1,21 @@
-"""The protocol in eval/, which fixes in advance how the claims are judged. Each key is described there."""
+"""The protocol in eval/, which fixes in advance how the claims are judged. Each key is described there.
+
+A key has a default here only if a released protocol lacks it. The default is then what that protocol did.
+"""
 
 from collections.abc import Mapping
 from typing import Annotated, Any
 
 from pydantic import Field
 
-from klrepro.files import digest_of_value, read_yaml
+from klrepro.errors import InputError
+from klrepro.files import digest_of_value, read_json, read_yaml, write_json
 from klrepro.paths import WORKFLOW_ROOT
 from klrepro.recipe.load import validate
 from klrepro.recipe.schema import Section
 
 PROTOCOL_FILE = WORKFLOW_ROOT / "eval/protocol.yaml"
+RELEASED_PROTOCOLS = WORKFLOW_ROOT / "eval/protocols"
 
 Range = Annotated[list[float], Field(min_length=2, max_length=2)]
 
@@ -25,6 +30,7 @@ class Scope(Section):
     gpus: int
     arms: dict[str, dict[str, Any]]
     """Each with its differences from the protocol's recipe."""
+    min_seeds: int = 1
 
 
 class Accuracy(Section):
@@ -42,8 +48,9 @@ class CollapseRule(Section):
 class Collapse(Section):
     scope: Scope
     ratio: float
-    within: Range
     assumed_rate: float
+    within: Range | None = None
+    """With it, the ratio is held to a tolerance, as the other measures are."""
 
 
 class OverlapIdle(Section):
@@ -82,6 +89,13 @@ class Speed(Section):
     within: Range
 
 
+class Assumption(Section):
+    if_true: float
+    if_false: float
+    spread: float = 0.0
+    text: str
+
+
 class Protocol(Section):
     confidence: Annotated[float, Field(gt=0, lt=1)]
     power: Annotated[float, Field(gt=0, lt=1)]
@@ -97,6 +111,14 @@ class Protocol(Section):
     health: Health
     speed: Speed
     kl_thresholds: list[float]
+    verdict_confidence: Annotated[float, Field(gt=0, lt=1)] | None = None
+    prompt: str | None = None
+    problems: str | None = None
+    assumptions: dict[str, Assumption] = Field(default_factory=dict)
+
+    @property
+    def confidence_of_verdicts(self) -> float:
+        return self.verdict_confidence or self.confidence
 
 
 def load_protocol() -> Protocol:
@@ -105,3 +127,18 @@ def load_protocol() -> Protocol:
 
 def protocol_hash() -> str:
     return digest_of_value(read_yaml(PROTOCOL_FILE))
+
+
+def keep_protocol() -> None:
+    """Adds today's to the released ones."""
+    write_json(RELEASED_PROTOCOLS / f"{protocol_hash()}.json", read_yaml(PROTOCOL_FILE))
+
+
+def find_protocol(hash: str) -> Protocol | None:
+    """The released one with that hash, or else today's if it has it."""
+    path = {path.stem: path for path in RELEASED_PROTOCOLS.glob("*.json")}.get(hash)
+    if path is None:
+        return load_protocol() if hash == protocol_hash() else None
+    if digest_of_value(rules := read_json(path)) != hash:
+        raise InputError(f"{path} was changed: it no longer has the hash that is its name. Restore it.")
+    return validate(Protocol, rules, str(path))

@@ -12,9 +12,10 @@ from klrepro.analysis.training import Training, summarise_training
 from klrepro.errors import InputError, KlreproError
 from klrepro.record.answers import Answer
 from klrepro.record.history import History, Line, surviving
+from klrepro.record.identity import start_faults
 from klrepro.record.manifest import Manifest
 from klrepro.record.roster import Roster
-from klrepro.record.store import METRICS, RunRecord, find_records
+from klrepro.record.store import MANIFEST, METRICS, RunRecord, find_records
 from klrepro.scoring.lenient import lenient_score
 from klrepro.scoring.strict import strict_answer, strict_score
 
@@ -114,6 +115,8 @@ def _read_run(record: RunRecord) -> RunResult:
     for name in record.changed_files(manifest):
         raise KlreproError(f"{record.folder / name} is missing, or has changed since its run ended.")
     history, lines = record.history(), record.read_lines(METRICS)
+    for fault in start_faults(manifest, history):
+        raise InputError(f"{record.folder / MANIFEST}: {fault}")
     test, dev = (
         [_score(record, manifest, split, epoch) for epoch in history.evaluated_epochs] for split in ("test", "dev")
     )

@@ -1,13 +1,14 @@
 """Everything that is computed from a study's folder, short of the verdicts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from klrepro.analysis.arms import ArmResult, average_arm, group_by_arm
 from klrepro.analysis.collapse import CollapseRisk, collapse_risks
 from klrepro.analysis.comparisons import Comparison, compare_arms
 from klrepro.analysis.outside import Baseline, Reevaluation, read_baseline, read_reevaluations
-from klrepro.analysis.protocol import Protocol, load_protocol, protocol_hash
+from klrepro.analysis.protocol import Protocol, find_protocol, load_protocol
 from klrepro.analysis.results import RunResult, read_runs
 from klrepro.record.manifest import Manifest
 from klrepro.record.roster import read_roster
@@ -16,6 +17,7 @@ from klrepro.record.roster import read_roster
 @dataclass(frozen=True)
 class Study:
     protocol: Protocol
+    """That of the run that began first."""
     runs: list[RunResult]
     not_started: list[tuple[str, int]]
     not_run: dict[str, str]
@@ -26,21 +28,24 @@ class Study:
     collapse: list[CollapseRisk]
     baseline: Baseline | None
     reevaluations: list[Reevaluation]
+    later_protocols: list[Protocol] = field(default_factory=list)
+    """Of runs that were added under another one."""
 
     @property
     def first(self) -> Manifest:
         """For what all runs share. One without a step may be left from other settings."""
         return min(self.runs, key=lambda run: not run.lines).manifest
 
-    @property
+    @cached_property
     def protocol_changed(self) -> bool:
-        now = protocol_hash()
-        return any(run.manifest.protocol_hash != now for run in self.runs)
+        """Whether a run was made under one that is neither released nor today's."""
+        return None in map(find_protocol, {run.manifest.protocol_hash for run in self.runs})
 
 
 def analyse(folder: Path) -> Study:
-    protocol, roster = load_protocol(), read_roster(folder)
+    roster = read_roster(folder)
     runs = read_runs(folder, roster)
+    protocol, *later_protocols = _protocols_of(runs)
     ended, present = group_by_arm(runs), {(run.manifest.arm, run.manifest.seed) for run in runs}
     return Study(
         protocol=protocol,
@@ -53,4 +58,12 @@ def analyse(folder: Path) -> Study:
         collapse=collapse_risks(ended, protocol),
         baseline=read_baseline(folder, runs, protocol.confidence),
         reevaluations=read_reevaluations(folder, runs),
+        later_protocols=later_protocols,
     )
+
+
+def _protocols_of(runs: list[RunResult]) -> list[Protocol]:
+    """A run without a step starts afresh, under the protocol of that day."""
+    begun = sorted([run for run in runs if run.lines] or runs, key=lambda run: run.manifest.started)
+    known = filter(None, map(find_protocol, dict.fromkeys(run.manifest.protocol_hash for run in begun)))
+    return list(known) or [load_protocol()]

@@ -1,15 +1,16 @@
-"""The post's claims, judged by the protocol."""
+"""The post's claims, judged by the protocol that the runs were made under."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from klrepro.analysis import findings
 from klrepro.analysis.findings import Finding, Verdict
 from klrepro.analysis.protocol import Scope
-from klrepro.analysis.scope import why_out_of_scope, why_too_early
+from klrepro.analysis.scope import harmless_among, why_out_of_scope, why_too_early
 from klrepro.analysis.study import Study
 
 MEMORY_IS_UNDEFINED = "The post does not say what was measured."
 _SPEED_NEEDS_A_LOG = "It takes a log of the same workload under verl 0.2, for klrepro audit --baseline."
+_UNKNOWN_PROTOCOL = "Its runs were made under a protocol that this klrepro does not have."
 
 
 @dataclass(frozen=True)
@@ -19,29 +20,65 @@ class Claim:
     reason: str
     observed: str | None = None
     """What a study saw that does not test the claim."""
+    caveats: list[str] = field(default_factory=list)
+    """Sentences on the runs behind a verdict. The reason ends with them."""
 
 
 def judge_claims(study: Study) -> list[Claim]:
+    """Where runs were made under several protocols, a clear verdict must hold under each."""
+    claims = _judge_all(study)
+    for protocol in study.later_protocols:
+        others = {claim.id: claim for claim in _judge_all(replace(study, protocol=protocol))}
+        claims = [_agreed(claim, others.get(claim.id, claim)) for claim in claims]
+    return claims
+
+
+def _agreed(claim: Claim, other: Claim) -> Claim:
+    if claim.verdict in (other.verdict, "not tested"):
+        return claim
+    if other.verdict == "not tested":
+        return other
+    reason = f"Its runs were made under several protocols, which disagree. {claim.reason}"
+    return replace(claim, verdict="inconclusive", reason=reason)
+
+
+def _judge_all(study: Study) -> list[Claim]:
     protocol = study.protocol
-
-    def judge(id: str, finding: Finding | None) -> Claim:
-        scope: Scope = getattr(protocol, id).scope
-        obstacle = why_out_of_scope(study, scope) or why_too_early(study, scope)
-        if obstacle or finding is None:
-            return Claim(
-                id, "not tested", obstacle or "The records lack its measure.", finding.text if finding else None
-            )
-        return Claim(id, finding.verdict, finding.text)
-
-    claims = [judge("accuracy", findings.find_accuracy(study, protocol.accuracy))]
+    claims = [_judge(study, "accuracy", findings.find_accuracy(study, protocol.accuracy))]
     if study.first.study == protocol.origin_accuracy.scope.study:
-        claims.append(judge("origin_accuracy", findings.find_accuracy(study, protocol.origin_accuracy)))
+        claims.append(_judge(study, "origin_accuracy", findings.find_accuracy(study, protocol.origin_accuracy)))
     return [
         *claims,
-        judge("collapse", findings.find_collapse(study)),
+        _judge(study, "collapse", findings.find_collapse(study)),
         Claim("speed", "not tested", _SPEED_NEEDS_A_LOG),
         Claim("memory", "not tested", MEMORY_IS_UNDEFINED),
-        judge("overlap_idle", findings.find_overlap_idle(study)),
-        judge("overlap_variance", findings.find_overlap_variance(study)),
-        judge("health", findings.find_health(study)),
+        _judge(study, "overlap_idle", findings.find_overlap_idle(study)),
+        _judge(study, "overlap_variance", findings.find_overlap_variance(study)),
+        _judge(study, "health", findings.find_health(study)),
     ]
+
+
+def _judge(study: Study, id: str, finding: Finding | None) -> Claim:
+    scope: Scope = getattr(study.protocol, id).scope
+    obstacle = why_out_of_scope(study, scope) or why_too_early(study, scope)
+    obstacle = obstacle or _UNKNOWN_PROTOCOL * study.protocol_changed
+    if obstacle or finding is None:
+        return Claim(id, "not tested", obstacle or "The records lack its measure.", finding.text if finding else None)
+    verdict, sentences, caveats = finding.verdict, [finding.text], _caveats(study, scope)
+    if finding.seeds is not None and finding.seeds < scope.min_seeds:
+        verdict = "inconclusive"
+        sentences.append(f"A clear verdict takes {scope.min_seeds} seeds, and this rests on {finding.seeds}.")
+    return Claim(id, verdict, " ".join(sentences + caveats), caveats=caveats)
+
+
+def _caveats(study: Study, scope: Scope) -> list[str]:
+    runs = [run for run in study.runs if run.manifest.arm in scope.arms]
+    caveats = [
+        f"Seed {run.manifest.seed} of {run.manifest.arm} was rolled back, and went on at a learning rate of "
+        f"{run.training.final_lr:g}."
+        for run in runs
+        if run.training.rollbacks
+    ]
+    if allowed := harmless_among((key for run in runs for key in run.manifest.changes), study.protocol):
+        caveats.append(f"Changed, as the protocol allows: {', '.join(sorted(allowed))}.")
+    return caveats

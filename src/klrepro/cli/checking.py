@@ -20,12 +20,13 @@ def verify(
     as_json: AsJson = False,
 ) -> None:
     """Score the stored answers again, and recompute the summary and the reports. Exit 1 if anything differs."""
-    from klrepro.verify.study import LIMITS, verify_all
+    from klrepro.verify.study import FAILURE, LIMITS, describe_verifications, verify_all
 
     studies = verify_all(folder)
-    found = {"ok": not any(study.faults for study in studies), "studies": list(map(asdict, studies)), "limits": LIMITS}
-    show(found, lambda _: "\n".join([*map(str, studies), LIMITS]), as_json)
-    raise typer.Exit(0 if found["ok"] else 1)
+    ok = not any(study.faults for study in studies)
+    found = {"ok": ok, "studies": list(map(asdict, studies)), "limits": LIMITS if ok else FAILURE}
+    show(found, lambda _: describe_verifications(studies), as_json)
+    raise typer.Exit(0 if ok else 1)
 
 
 @app.command()

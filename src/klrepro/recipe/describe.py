@@ -3,6 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
+from klrepro.analysis.prospects import describe_prospects, find_prospects
 from klrepro.hardware import describe_needs
 from klrepro.recipe.estimate import Estimate, one_of_each_arm
 from klrepro.recipe.plan import Plan, Run
@@ -16,6 +17,7 @@ def plan_as_object(plan: Plan, estimate: Estimate) -> dict[str, Any]:
         "not_run": plan.not_run,
         "runs": [{"arm": run.arm, "seed": run.seed, "steps": run.steps, **run.config} for run in plan.runs],
         "estimate": asdict(estimate),
+        "claims": [asdict(prospect) for prospect in find_prospects(plan)],
     }
 
 
@@ -31,6 +33,8 @@ def plan_as_text(plan: Plan, estimate: Estimate) -> str:
         "",
         *(f"  {run.arm:{width}}  seed {run.seed}  {sizes[run.arm]}" for run in plan.runs),
         *(f"  {arm:{width}}  not run: {reason}" for arm, reason in plan.not_run.items()),
+        "",
+        describe_prospects(plan, find_prospects(plan)),
         "",
         cost_as_text(estimate),
     ]

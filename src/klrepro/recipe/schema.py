@@ -128,7 +128,7 @@ class Guard(Section):
 
 
 class Running(Section):
-    """How a run is looked after. None of this changes its result, so it may change before a resume."""
+    """How a run is looked after. It may change before a resume: only where a rollback lands depends on it."""
 
     keep_checkpoints: bool
     """Keep the last checkpoints of a finished run, besides its export."""
@@ -218,6 +218,17 @@ class Recipe(Section):
     @property
     def actor_ranks(self) -> int:
         return self.hardware.ranks - self.critic_ranks
+
+
+def later_defaults(section: type[BaseModel] = Recipe, prefix: str = "") -> dict[str, Any]:
+    """The keys that stored recipes may lack, with what those runs did."""
+    defaults: dict[str, Any] = {}
+    for name, field in section.model_fields.items():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
+            defaults |= later_defaults(field.annotation, f"{prefix}{name}.")
+        elif not field.is_required():
+            defaults[prefix + name] = field.default
+    return defaults
 
 
 class Variant(Section):

@@ -18,7 +18,7 @@ from klrepro.recipe.plan import Plan, Run
 from klrepro.recipe.translate import ACTOR, ROLLOUT
 from klrepro.record.history import LAUNCHES
 from klrepro.record.provenance import hardware_used
-from klrepro.record.store import RunRecord, find_records
+from klrepro.record.store import RunRecord, list_records
 
 # Runs that agree in these take about the same time for a step.
 _WORKLOAD = (
@@ -79,10 +79,10 @@ class RunTime:
 def known_paces(plan: Plan, machine: Machine, folders: Folders) -> list[Pace]:
     used = hardware_used(machine, plan.recipe.hardware)
     here = {key: used[key] for key in ("gpus", "processor", "cores")}
-    finished = [record for study in sorted(folders.results.glob("*/")) for record in find_records(study)]
+    finished = [record for study in sorted(folders.results.glob("*/")) for record in list_records(study)]
     rehearsals = sorted(folders.rehearsals(plan.folder).glob(f"*/results/{plan.folder}"))
     # Under a scheduler, a rehearsal ran where the runs will, and not here.
-    rehearsed = [record for study in rehearsals for record in find_records(study)]
+    rehearsed = [record for study in rehearsals for record in list_records(study)]
     return read_paces(finished, "this machine's finished runs", here) + read_paces(rehearsed, "the rehearsal")
 
 

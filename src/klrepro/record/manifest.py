@@ -30,6 +30,8 @@ class Manifest(BaseModel):
     skipped_each_epoch: int = 0
     model: Source
     dataset: Source
+    prompt: str = 'Let\'s think step by step and output the final answer after "####".'
+    """What follows each question. The default is that of the records that lack it."""
     config: dict[str, Any]
     """The recipe, and verl's resolved config."""
     config_hash: str

@@ -14,6 +14,7 @@ from klrepro.paths import run_folder
 from klrepro.record.answers import Answer, read_answers, write_answers
 from klrepro.record.documents import parse_lines, read_document
 from klrepro.record.history import PATH_EVENTS, History, surviving
+from klrepro.record.identity import identity_faults
 from klrepro.record.manifest import Manifest
 
 METRICS = "metrics.jsonl"
@@ -114,6 +115,15 @@ class RunRecord:
 
 
 def find_records(study_folder: Path) -> list[RunRecord]:
+    """Refuses a run that is misplaced or a copy, which would count as one more seed."""
+    records = list_records(study_folder)
+    for fault in identity_faults({record.folder: record.read_manifest() for record in records}):
+        raise InputError(f"{fault} Restore it, or move it out of {study_folder}.")
+    return records
+
+
+def list_records(study_folder: Path) -> list[RunRecord]:
+    """Whatever looks like a record, unread."""
     return [RunRecord(path.parent) for path in sorted(study_folder.glob(str(run_folder("*", "*") / MANIFEST)))]
 
 

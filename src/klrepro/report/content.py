@@ -12,8 +12,8 @@ from klrepro.report.sweeps import MEMORY, SATURATED, SPEED, UTILISATION, Measure
 from klrepro.report.training_charts import behaviour_charts, kl_charts, stage_seconds, time_chart
 
 
-def build_report(study: Study, reference: Summary | None) -> Report:
-    claims, first = judge_claims(study), study.first
+def build_report(study: Study, reference: Summary | None, claims: Sequence[Claim] | None = None) -> Report:
+    claims, first = claims or judge_claims(study), study.first
     sections = [
         context_sections.what_ran(study),
         result_sections.verdicts(study, claims),

@@ -9,6 +9,7 @@ from klrepro.analysis.study import Study
 from klrepro.analysis.summary import Summary
 from klrepro.analysis.verdicts import Claim
 from klrepro.report.accuracy_charts import by_cost, by_epoch, gains_chart
+from klrepro.report.method import describe_decoding, describe_reward, describe_sampling
 from klrepro.report.parts import Section, Table, number, percent, points
 from klrepro.report.sweeps import collapse_table
 
@@ -27,6 +28,10 @@ def verdicts(study: Study, claims: Sequence[Claim]) -> Section:
         "'not reproduced' needs it wholly outside. For accuracy the tolerance is "
         f"{100 * study.protocol.accuracy.tolerance:g} points."
     )
+    if study.protocol.verdict_confidence:
+        text += f" The intervals in this table are {study.protocol.verdict_confidence:.0%}: two one-sided tests."
+    if not study.protocol.collapse.within:
+        text += " For collapse, 'reproduced' needs it above 1, and 'not reproduced' below the claimed ratio."
     return Section("Verdicts", text, tables=[Table(["Claim", "Verdict", "Why"], rows)])
 
 
@@ -43,31 +48,25 @@ def main_table(study: Study) -> Table:
 
 
 def accuracy(study: Study, reference: Summary | None) -> Section:
-    shots = study.first.config["recipe"]["data"].get("shots") or "zero"
     text = (
-        f"Greedy, {shots}-shot answers to {study.first.problems['test']:,} test problems. 'After' is the last epoch, "
-        f"never the best. Thin lines are single seeds. Bands and brackets are {study.protocol.confidence:.0%} "
-        "intervals over problems and, where an arm has more than one, seeds."
+        f"{describe_decoding(study)} answers to {study.first.problems['test']:,} test problems. 'After' is the last "
+        "epoch, never the best. Thin lines are single seeds. Bands and brackets are "
+        f"{study.protocol.confidence:.0%} intervals over problems and, where an arm has more than one, seeds."
     )
     tables = [main_table(study), _end_of_stable_phase(study), *([_beside(study, reference)] if reference else [])]
     return Section("Accuracy", text, by_epoch(study, reference), tables)
 
 
 def cost(study: Study) -> Section:
-    text = (
-        "Arms make the same number of steps, and GRPO draws several samples a prompt. Abandoned steps count here; "
-        "start-up and evaluations do not."
-    )
+    text = f"{describe_sampling(study)} Abandoned steps count here; start-up and evaluations do not."
     return Section("Accuracy for the cost", text, by_cost(study))
 
 
 def strict_against_lenient(study: Study) -> Section:
     text = (
-        "Strict is verl's rule and the reward: the number must follow '#### '. Lenient takes the final answer in any "
-        "form. The format part is the strict gain minus the lenient one. Gains are in points."
+        "Strict is verl's rule: the number must follow '#### '. Lenient takes the final answer in any form. The format "
+        f"part is the strict gain minus the lenient one. Gains are in points. {describe_reward(study)}"
     )
-    for score in sorted({run.manifest.config["recipe"].get("format_score", 0) for run in study.runs} - {0}):
-        text += f" In training, a wrong number in that format earned {score:g}; no score here counts it."
     header = ["Arm", "Strict gain", "Lenient gain", "Format part", "In format, before and after", "Truncated, likewise"]
     table = Table(header, [_gain_row(arm) for arm in study.arms.values()])
     return Section("Strict against lenient", text, [gains_chart(study)], [table, _baseline(study)])
@@ -77,7 +76,7 @@ def comparisons(study: Study) -> Section:
     text = (
         "Final test scores in points, paired by seed, so the intervals are over seeds, on these problems. p is from a "
         "paired t test, with Holm's correction over the pairs for each score. 'Detectable' is the smallest true "
-        f"difference that these seeds would show with a power of {study.protocol.power:.0%}, before that correction."
+        f"difference that these seeds would show with a power of {study.protocol.power:.0%}, after that correction."
     )
     header = ["Arms", "Score", "Difference", "By seed", "p", "Detectable"]
     notes = " ".join(dict.fromkeys(each.note for each in study.comparisons if each.note))

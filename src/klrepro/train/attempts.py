@@ -6,6 +6,7 @@ from dataclasses import replace
 from klrepro.errors import InputError, KlreproError
 from klrepro.recipe.plan import Run
 from klrepro.record.history import ANSWERS_TO_A_BREACH, LAUNCHES, History, Line
+from klrepro.record.identity import started_as
 from klrepro.record.store import RunRecord
 from klrepro.train.failures import Failure
 from klrepro.train.ladder import next_rung
@@ -57,7 +58,7 @@ def see_through(
 def _note_launch(attempt: Attempt, record: RunRecord, tell: Tell, differences: Line) -> None:
     before = record.history().last(*LAUNCHES, *ANSWERS_TO_A_BREACH, "out_of_memory", "failure")
     if before is None:
-        record.append_event(0, "start")
+        record.append_event(0, "start", **(started_as(record.read_manifest()) if record.exists() else {}))
         return
     reason = "interruption" if before["event"] in LAUNCHES else before["event"]
     record.append_event(attempt.step, "restart", reason=reason, **differences)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from klrepro.analysis.protocol import protocol_hash
 from klrepro.data.models import PreparedModel
-from klrepro.data.problems import Splits, digest_of_splits
+from klrepro.data.problems import INSTRUCTION, Splits, digest_of_splits
 from klrepro.errors import InputError
 from klrepro.files import digest_of_value
 from klrepro.hardware import Machine
@@ -35,6 +35,7 @@ def new_manifest(plan: Plan, run: Run, model: PreparedModel, splits: Splits, mac
         skipped_each_epoch=run.skipped_each_epoch,
         model=Source(name=run.recipe.model.public_name(), revision=model.revision),
         dataset=Source(name=run.recipe.data.name, revision=f"sha256:{digest_of_splits(splits)}"),
+        prompt=INSTRUCTION,
         config=run.config,
         config_hash=digest_of_value(run.config),
         changes=run.changes,
@@ -66,7 +67,7 @@ def open_record(record: RunRecord, run: Run, new: Manifest, scratch_parent: Path
 
 def check_same_recipe(record: RunRecord, run: Run) -> None:
     old = record.read_manifest()
-    if not (changed := changed_since(old.config, run)):
+    if not (changed := changed_since(old.config, run) + ["the prompt"] * (old.prompt != INSTRUCTION)):
         return
     state, shards = "a finished", ""
     if old.status == "unfinished":

@@ -1,6 +1,7 @@
 """Whether a study's records are whole, unchanged and consistent."""
 
-from collections.abc import Iterator
+import contextlib
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from klrepro.analysis.summary import Summary
@@ -11,9 +12,10 @@ from klrepro.files import digest_of_value
 from klrepro.paths import run_folder
 from klrepro.record.evaluations import StoredEvaluation, find_evaluations
 from klrepro.record.history import History
+from klrepro.record.identity import identity_faults, start_faults
 from klrepro.record.manifest import Manifest
 from klrepro.record.roster import ROSTER, read_roster
-from klrepro.record.store import EVENTS, MANIFEST, METRICS, RunRecord, find_records
+from klrepro.record.store import EVENTS, MANIFEST, METRICS, RunRecord, list_records
 from klrepro.verify.answers import answer_faults
 
 # What reading an edited value can raise, where a check did not foresee the edit.
@@ -21,12 +23,22 @@ MALFORMED = (KeyError, IndexError, TypeError, ValueError, AttributeError, ZeroDi
 
 
 def record_faults(folder: Path, summary: Summary) -> Iterator[str]:
-    records = find_records(folder)
+    records = list_records(folder)
+    yield from _guarded(folder, identity_faults(_readable_manifests(records)))
     yield from _guarded(folder, _missing_runs(folder, summary))
     for record in records:
         yield from _guarded(record.folder, _run_faults(record))
     for stored in find_evaluations(folder) if records else ():
         yield from _guarded(stored.note_file, _evaluation_faults(stored, records[0]))
+
+
+def _readable_manifests(records: Sequence[RunRecord]) -> dict[Path, Manifest]:
+    """The others are faults of their own."""
+    manifests = {}
+    for record in records:
+        with contextlib.suppress(KlreproError):
+            manifests[record.folder] = record.read_manifest()
+    return manifests
 
 
 def _guarded(place: Path, faults: Iterator[str]) -> Iterator[str]:
@@ -52,10 +64,11 @@ def _missing_runs(folder: Path, summary: Summary) -> Iterator[str]:
 
 def _run_faults(record: RunRecord) -> Iterator[str]:
     manifest = record.read_manifest()
-    yield from (f"{record.folder / MANIFEST}: {fault}" for fault in _manifest_faults(manifest, record))
+    yield from (f"{record.folder / MANIFEST}: {fault}" for fault in _manifest_faults(manifest))
     changed = record.changed_files(manifest)
     yield from (f"{record.folder / name} does not match its checksum in the manifest." for name in changed)
     history = record.history()
+    yield from (f"{record.folder / MANIFEST}: {fault}" for fault in start_faults(manifest, history))
     yield from _path_faults(record, manifest, history)
     for split in EVALUATED_SPLITS:
         golds = golds_of(manifest, split)
@@ -64,12 +77,10 @@ def _run_faults(record: RunRecord) -> Iterator[str]:
             yield from _guarded(path, answer_faults(path, golds, float(event["strict"][split])))
 
 
-def _manifest_faults(manifest: Manifest, record: RunRecord) -> Iterator[str]:
+def _manifest_faults(manifest: Manifest) -> Iterator[str]:
     recipe = manifest.config["recipe"]
     if digest_of_value(manifest.config) != manifest.config_hash:
         yield "config does not match config_hash."
-    if record.folder.parts[-2:] != run_folder(manifest.arm, manifest.seed).parts:
-        yield f"it is the run {manifest.arm}, seed {manifest.seed}, in another run's folder."
     if manifest.problems != {split: recipe["data"][split] for split in SPLITS}:
         yield "problems differs from its config."
     if (manifest.model.name, manifest.dataset.name) != (recipe["model"]["name"], recipe["data"]["name"]):

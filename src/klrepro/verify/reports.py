@@ -9,17 +9,21 @@ from pathlib import Path
 
 from klrepro.analysis.study import Study
 from klrepro.analysis.summary import Summary
+from klrepro.analysis.verdicts import judge_claims
 from klrepro.report.browser import answer_rows, unpack
 from klrepro.report.content import build_report
 from klrepro.report.render import HTML, as_html, text_files
+from klrepro.verify.versions import ReportVersion
 
 _PICTURE = re.compile(r"(?<=data:image/png;base64,)[A-Za-z0-9+/=]+")
 _BROWSER = re.compile(r"<h2>Answers</h2>\n.*</script>\n", re.DOTALL)
 _CHUNK = re.compile(r'data-arm="([^"]*)" data-seed="(\d+)" data-epoch="(\d+)">([^<]*)<')
 
 
-def report_faults(folder: Path, study: Study, reference: Summary | None) -> Iterator[str]:
-    report = build_report(study, reference)
+def report_faults(
+    folder: Path, study: Study, reference: Summary | None, earlier: ReportVersion | None = None
+) -> Iterator[str]:
+    report = build_report(study, reference, list(map(earlier.claim, judge_claims(study))) if earlier else None)
     for name, computed in (text_files(study, report) | {HTML: as_html(report, {}, None)}).items():
         path = folder / name
         if not path.exists():
@@ -29,7 +33,16 @@ def report_faults(folder: Path, study: Study, reference: Summary | None) -> Iter
         if name == HTML:
             yield from _browser_faults(path, stored, study)
             stored = _PICTURE.sub("", _BROWSER.sub("", stored))
+        if earlier:
+            stored, computed = _without_changes(stored, earlier), _without_changes(computed, earlier)
         yield from _line_faults(path, stored.splitlines(), computed.splitlines())
+
+
+def _without_changes(text: str, version: ReportVersion) -> str:
+    """Lines are emptied and not removed, so that a fault keeps its line number."""
+    sections, paragraphs = "|".join(version.changed_sections), "|".join(version.changed_paragraphs)
+    changed = rf"^(## |<h2>)({sections})(</h2>)?$(\n(?!## |<h2>).*)*|^(<p>)?({paragraphs}).*"
+    return re.sub(changed, lambda found: "\n" * found[0].count("\n"), text, flags=re.MULTILINE)
 
 
 def _line_faults(path: Path, stored: list[str], computed: list[str]) -> Iterator[str]:

@@ -1,9 +1,10 @@
 """Verifies a study's folder, or every study below a folder."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from klrepro.analysis.protocol import protocol_hash
+from klrepro.analysis.protocol import find_protocol
 from klrepro.analysis.study import Study, analyse
 from klrepro.analysis.summary import REPORT_VERSION, SUMMARY, Summary, summarise
 from klrepro.errors import KlreproError, brief
@@ -14,12 +15,14 @@ from klrepro.scoring import SCORER_VERSION
 from klrepro.verify.records import MALFORMED, record_faults
 from klrepro.verify.reports import report_faults
 from klrepro.verify.summary import differences
+from klrepro.verify.versions import EARLIER_REPORTS
 
 LIMITS = (
     "This shows that the results follow from the stored answers. It cannot show that the named model gave those "
     "answers, that no run was discarded unseen, or that a record was not rewritten together with its checksums. "
     "The figures' pictures are not compared."
 )
+FAILURE = "The check failed: do not rely on results that are NOT VERIFIED."
 _MAX_SHOWN = 40
 
 
@@ -39,6 +42,11 @@ class Verification:
         lines += [f"note  {note}" for note in self.notes[:_MAX_SHOWN]]
         passed = f"verified. {self.answers:,} answers of {self.runs} runs were scored again."
         return "\n".join([*lines, f"{self.folder}: {'NOT VERIFIED.' if self.faults else passed}"])
+
+
+def describe_verifications(studies: Sequence[Verification]) -> str:
+    has_passed = not any(study.faults for study in studies)
+    return "\n".join([*map(str, studies), LIMITS if has_passed else FAILURE])
 
 
 def verify_all(folder: Path) -> list[Verification]:
@@ -69,38 +77,48 @@ def verify_study(folder: Path) -> Verification:
 def _compare_results(folder: Path, study: Study, stored: Summary, found: Verification) -> None:
     found.runs = len(study.runs)
     found.answers = sum(len(scored.strict) for run in study.runs for scored in run.test + run.dev)
-    now = protocol_hash()
     found.faults += [
-        f"{run.record.folder / MANIFEST}: the protocol has changed since this run, so its verdicts were not fixed in "
-        f"advance. Its own protocol is that of commit {run.manifest.commit or 'unknown'}."
+        f"{run.record.folder / MANIFEST}: the protocol has changed since this run, and this klrepro does not have "
+        f"its own, which is that of commit {run.manifest.commit or 'unknown'}."
         for run in study.runs
-        if run.manifest.protocol_hash != now
+        if find_protocol(run.manifest.protocol_hash) is None
     ]
     if waiting := len(study.not_started) + sum(not run.has_ended for run in study.runs):
         found.notes.append(f"{waiting} runs are unfinished. Their files have no checksums yet.")
     if reference := stored.get("reference"):
         found.notes.append("The reference result that is shown beside this study is taken as stored.")
 
-    other_scorer = _is_other_version(stored, "scorer", SCORER_VERSION, found)
-    other_report = _is_other_version(stored, "report", REPORT_VERSION, found)
-    for each in differences(stored, summarise(study, reference)):
-        is_explained = (other_scorer and each.may_follow_the_scorer) or (
-            other_report and each.may_follow_the_report_version
+    if unknown := _unknown_versions(folder, stored):
+        found.faults += unknown
+        return
+
+    computed, earlier = summarise(study, reference), EARLIER_REPORTS.get(stored["report_version"])
+    if earlier:
+        computed = earlier.summary(computed, study)
+        found.notes.append(
+            f"The results were made with report version {stored['report_version']}, and were held to what that version "
+            f"gives. The reports' sections {' and '.join(earlier.changed_sections)} and the descriptions of the method "
+            "have changed since, and were NOT compared: `klrepro report` makes them again."
         )
-        if not each.place.endswith("_version") or not is_explained:
-            (found.notes if is_explained else found.faults).append(f"{folder / SUMMARY}: {each}")
-    if not (other_scorer or other_report):
-        found.faults += report_faults(folder, study, reference)
+    if other_scorer := stored["scorer_version"] < SCORER_VERSION:
+        computed["scorer_version"] = stored["scorer_version"]
+        found.notes.append(
+            f"The results were made with scorer version {stored['scorer_version']}, and this klrepro has the newer "
+            f"version {SCORER_VERSION}. Differences that this explains are noted, and are no sign of tampering. "
+            "The reports were NOT compared: `klrepro report` makes them again."
+        )
+    for each in differences(stored, computed):
+        is_explained = other_scorer and each.may_follow_the_scorer
+        (found.notes if is_explained else found.faults).append(f"{folder / SUMMARY}: {each}")
+    if not other_scorer:
+        found.faults += report_faults(folder, study, reference, earlier)
 
 
-def _is_other_version(stored: Summary, what: str, ours: int, found: Verification) -> bool:
-    theirs = stored.get(f"{what}_version")
-    if type(theirs) is not int or theirs == ours:
-        return False
-    age, remedy = ("newer", "`klrepro report` makes them again") if theirs < ours else ("older", "upgrade klrepro")
-    found.notes.append(
-        f"The results were made with {what} version {theirs}, and this klrepro has the {age} version {ours}. "
-        "Differences that this explains are noted, and are no sign of tampering. "
-        f"The reports were NOT compared: {remedy}."
-    )
-    return True
+def _unknown_versions(folder: Path, stored: Summary) -> list[str]:
+    known = {"scorer_version": range(1, SCORER_VERSION + 1), "report_version": [*EARLIER_REPORTS, REPORT_VERSION]}
+    return [
+        f"{folder / SUMMARY}: {key} is {stored.get(key)!r}, which no klrepro up to this one has had. "
+        "If a later one wrote it, upgrade."
+        for key, versions in known.items()
+        if type(stored.get(key)) is not int or stored[key] not in versions
+    ]

@@ -1,13 +1,19 @@
 """The stored summary against the recomputed one."""
 
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from klrepro.verify.versions import ADDED_KEYS
+
 _ABSENT = "nothing"
 # What rests on the lenient score, and so may move with the scorer. The strict rule is verl's, and never moves.
-_SCORER_DEPENDENT = ("lenient", "format_part", "collapse", ".reason", ".observed", "scorer_version")
+_SCORER_DEPENDENT = re.compile(
+    r"\.(lenient|lenient_interval|format_part|collapsed)\b"
+    r"|^comparisons\[[^]]* lenient]|^collapse\[|\.(reason|observed)$"
+)
 
 
 @dataclass(frozen=True)
@@ -18,13 +24,11 @@ class Difference:
 
     @property
     def may_follow_the_scorer(self) -> bool:
-        return any(part in self.place for part in _SCORER_DEPENDENT)
+        return self.stored is not _ABSENT and bool(_SCORER_DEPENDENT.search(self.place))
 
     @property
     def may_follow_the_report_version(self) -> bool:
-        return _ABSENT in (self.stored, self.computed) or self.place.endswith(
-            (".reason", ".observed", "report_version")
-        )
+        return self.stored is _ABSENT and self.place.endswith(ADDED_KEYS)
 
     def __str__(self) -> str:
         return f"{self.place} is {_short(self.stored)}, and the records give {_short(self.computed)}."
