@@ -131,6 +131,13 @@ def test_two_ranks_share_both_models_or_take_one_each(sweep):
     assert (sweep.outcome.survivors(), sweep.space.contacts()) == ([], [])
 
 
+def test_two_replicas_repeat_a_steps_rollouts_bit_for_bit_in_another_launch(sweep):
+    lines = sweep.space.record("throughput/fsdp2_unpacked/seed-1").read_lines("metrics.jsonl")
+    undone, again = (line for line in lines if line["step"] == 3)
+    for metric in ("global_seqlen/mean", "training/rollout_probs_diff_mean", "critic/vf_loss"):
+        assert undone[metric] == again[metric], metric
+
+
 def test_every_rank_draws_the_same_critic_head(sweep):
     heads = sweep.space.notes("critic_head")
     assert heads == heads[:1] * 5

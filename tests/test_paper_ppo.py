@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 from klrepro.paths import SHARED_MEMORY
 from klrepro.recipe.load import differing_keys
 from klrepro.recipe.plan import make_plan
+from klrepro.record.store import METRICS
 from klrepro.verify.study import verify_study
 from paper_on_cpu import SETTINGS
 from workspace import Workspace
@@ -65,6 +66,17 @@ def test_it_resumes_after_the_kill_and_rolls_back_past_the_ruined_checkpoint(sto
     ]
     assert [line["actor/lr"] for line in story.record.steps()] == pytest.approx([1e-4] * 2 + [1e-5] * 4)
     assert verify_study(story.space.folder / "results/paper").faults == []
+
+
+def test_vllm_repeats_a_steps_rollouts_bit_for_bit_in_another_launch(story):
+    undone, again = (line for line in story.record.read_lines(METRICS) if line["step"] == 3)
+    for metric in (
+        "global_seqlen/mean",
+        "training/rollout_probs_diff_mean",
+        "actor/reward_kl_penalty",
+        "critic/vf_loss",
+    ):
+        assert undone[metric] == again[metric], metric
 
 
 def test_one_skipped_update_is_an_alert_and_no_rollback(story):

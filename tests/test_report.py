@@ -186,3 +186,15 @@ def test_planning_and_reporting_import_neither_torch_nor_verl(tmp_path):
         "print({'torch', 'verl', 'ray'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True) == "set()\n"
+
+
+def test_the_method_is_described_from_the_records(tmp_path):
+    (reward := tmp_path / "mine.py").write_text("def by_length(**_):\n    return 0.0\n")
+    ours = f"verl.reward.custom_reward_function.path={reward} verl.reward.custom_reward_function.name=by_length"
+    sampled = "verl.actor_rollout_ref.rollout.val_kwargs.temperature=0.7"
+    write_record(tmp_path, settings=f"data.test=10 data.dev=10 data.shots=1 {ours} {sampled}")
+    write_record(tmp_path, arm="grpo", settings="data.test=10 data.dev=10 format_score=0.1")
+    text = " ".join(section.text for section in build_report(analyse(tmp_path / "mini"), None).sections)
+    assert "Sampled at temperature 0.7, 1-shot (kl_ppo) and Greedy, zero-shot (grpo) answers" in text
+    assert "64 answers to 64 prompts (kl_ppo) and 320 answers to 64 prompts (grpo)" in text
+    assert "the function by_length of mine.py (kl_ppo) and the strict score, or 0.1 for a wrong number" in text

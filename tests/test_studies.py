@@ -30,7 +30,7 @@ def test_every_arm_of_the_default_study_learns_in_its_first_epoch(workspace):
     assert all(line["actor/kl_coef"] == pytest.approx(0.001) for line in steps["grpo"])
     # One seed gives the two PPO arms the same first problems, rollouts and critic.
     for metric in ("global_seqlen/mean", "critic/score/mean", "critic/values/mean"):
-        assert steps["kl_ppo"][0][metric] == pytest.approx(steps["no_kl"][0][metric], abs=1e-5)
+        assert steps["kl_ppo"][0][metric] == steps["no_kl"][0][metric]
     assert (workspace.contacts(), outcome.survivors()) == ([], [])
 
     checked = workspace.watch(verify)
