@@ -38,16 +38,17 @@ _ARMS = ("kl_ppo", "grpo")
 _SETTINGS = "epochs=2 data.train=32 data.dev=8 data.test=16 batch_size=16 micro_batch=8 critic.mini_batch=16"
 _STEPS_PER_EPOCH, _STEPS = 2, 4
 _VARYING = ("timing_", "perf/")
-_POLL_SECONDS = 0.005  # a save of this model takes a tenth of a second
+_POLL_SECONDS = 0.01  # a save of this model takes a tenth of a second
 _PATIENCE_SECONDS = 900
 _DYING_SECONDS = 30
+_FIRST = Path("starting-model")
 
 
 @dataclass(frozen=True)
 class Kill:
     stage: str
     after_seconds: float
-    """Of that stage."""
+    """Spent in that stage, over all passes through it."""
     signal: signal.Signals
     whole_group: bool
     """Or else Snakemake alone."""
@@ -62,13 +63,13 @@ class Study:
         self.seconds: dict[str, list[float]] = {}
         """How long each stage lasted, each time."""
 
-    def run(self, kill: Kill | None = None) -> str | None:
+    def run(self, kill: Kill | None = None, target: str = "reproduce") -> str | None:
         """Returns the stage in which the kill struck."""
         where = ["--snakefile", str(ROOT / "Snakefile"), "--cores", "all"]
         config = ["--config", "study=mini", f"arms={self.arm}", f"set={_SETTINGS}"]
         with (self.folder / "output.txt").open("a") as output:
             process = psutil.Popen(
-                [sys.executable, "-m", "snakemake", *where, "reproduce", *config],
+                [sys.executable, "-m", "snakemake", *where, target, *config],
                 cwd=self.folder,
                 env=os.environ | {"CUDA_VISIBLE_DEVICES": "", "KLREPRO_FAULT_STUDY": self.mark},
                 stdout=output,
@@ -86,6 +87,13 @@ class Study:
         losses = [{key: line[key] for key in line if _repeats(key)} for line in self.record.steps()]
         weights = (self._scratch().export / "model.safetensors").read_bytes()
         return [answers, losses, weights]
+
+    def times_left(self, stage: str) -> int:
+        """How often the next command will pass through that stage."""
+        history = self.record.history()
+        epochs = (_STEPS - history.newest_checkpoint) // _STEPS_PER_EPOCH
+        evaluations = 1 + _STEPS // _STEPS_PER_EPOCH - len(history.evaluated_epochs)
+        return {"step": epochs, "save": epochs, "evaluation": evaluations}.get(stage, 1)
 
     def survivors(self) -> list[psutil.Process]:
         """By descent, and by a mark in the environment for any that was orphaned between two looks."""
@@ -142,16 +150,17 @@ class Study:
 def recovery(gsm8k: Path | None = None, kills: int = 50) -> Iterator[Figure]:
     draw, struck, references = random.Random(0), Counter[str](), dict[str, Study]()
     studies = differing = left = 0
+    Study(_FIRST.resolve(), _ARMS[0]).run(target="model")
     while struck.total() < kills:
         arm = _ARMS[studies % len(_ARMS)]
         if arm not in references:
-            references[arm] = _new_study(f"undisturbed-{arm}", arm, references)
+            references[arm] = _new_study(f"undisturbed-{arm}", arm)
             references[arm].run()
-        study, studies = _new_study(f"study-{studies}", arm, references), studies + 1
+        study, studies = _new_study(f"study-{studies}", arm), studies + 1
         stages = draw.sample(STAGES, min(len(STAGES), kills - struck.total()))
         # A kill that finds its stage over has let the study end, so they go in an order that leaves each some.
         for stage in sorted(stages, key=lambda stage: (stage == "export", stage == "evaluation", stage == "save")):
-            struck.update(filter(None, [study.run(_draw_kill(draw, stage, references[arm]))]))
+            struck.update(filter(None, [study.run(_draw_kill(draw, stage, study, references[arm]))]))
         study.run()
         is_same = study.result() == references[arm].result() and not verify_study(study.folder / "results/mini").faults
         differing, left = differing + (not is_same), left + len(study.survivors())
@@ -162,18 +171,17 @@ def recovery(gsm8k: Path | None = None, kills: int = 50) -> Iterator[Figure]:
     yield Figure("processes left", left, "in all", at_most=0)
 
 
-def _new_study(name: str, arm: str, references: dict[str, Study]) -> Study:
-    """All but the first take its starting model, whose training would be most of their time."""
+def _new_study(name: str, arm: str) -> Study:
+    """All share one starting model, whose training would be much of their time."""
     study = Study(Path(name).resolve(), arm)
-    for first in list(references.values())[:1]:
-        shutil.copytree(first.folder / PREPARED, study.folder / PREPARED)
+    shutil.copytree(_FIRST / PREPARED, study.folder / PREPARED)
     return study
 
 
-def _draw_kill(draw: random.Random, stage: str, undisturbed: Study) -> Kill:
+def _draw_kill(draw: random.Random, stage: str, study: Study, undisturbed: Study) -> Kill:
     how = draw.choice([(signal.SIGKILL, True), (signal.SIGKILL, False), (signal.SIGTERM, True)])
-    # Within the shortest time that the stage took, so that it is sure to come up, however far the run has got.
-    return Kill(stage, draw.uniform(0, min(undisturbed.seconds[stage])), *how)
+    # A little short of the time that is left in that stage, since a kill that comes too late is lost.
+    return Kill(stage, draw.uniform(0, 0.9 * study.times_left(stage) * min(undisturbed.seconds[stage])), *how)
 
 
 def _repeats(key: str) -> bool:
