@@ -1,6 +1,6 @@
 rule problems:
     output:
-        study.prepared_problems,
+        study.problem_files,
     log:
         jobs.logs / "problems.log",
     localrule: True
@@ -15,7 +15,7 @@ rule problems:
 rule model:
     input:
         # Not read. Waiting for the problems means that a bad gsm8k folder is found before a large download.
-        ancient(study.prepared_problems),
+        ancient(study.problem_files),
     output:
         touch(study.model_marker),
     log:

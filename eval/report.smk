@@ -2,7 +2,7 @@
 rule evaluate:
     input:
         study.run_markers,
-        ancient(study.prepared_problems),
+        ancient(study.problem_files),
     output:
         touch(study.evaluation_marker),
     log:

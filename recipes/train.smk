@@ -1,7 +1,7 @@
 # Only a marker is declared, in both rules: Snakemake deletes a job's declared outputs before it starts.
 rule rehearse:
     input:
-        ancient(study.prepared_problems),
+        ancient(study.problem_files),
         ancient(study.model_marker),
     output:
         touch(study.folders.rehearsals(study.plan.folder) / "{arm}-{digest}/.done"),
@@ -23,7 +23,7 @@ rule rehearse:
 
 rule train:
     input:
-        ancient(study.prepared_problems),
+        ancient(study.problem_files),
         ancient(study.model_marker),
         ancient(study.pending_rehearsals),
     output:

@@ -1,4 +1,5 @@
 import ctypes
+import gc
 import os
 import secrets
 import subprocess
@@ -12,6 +13,12 @@ from workspace import PROBES, Workspace
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def cheap_collections():
+    """statsmodels collects garbage at every Holm correction, which takes half a second once torch is imported."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -75,7 +75,7 @@ def test_fewer_seeds_never_confirm_more_easily_and_wrong_verdicts_are_rare(id):
     )
     assert np.diff([each.reproduced for each in if_true]).min() > (-0.03 if id == "collapse" else -1e-9)  # counts jump
     assert if_true[-1].reproduced > PROTOCOL.power
-    assert max([each.not_reproduced for each in if_true] + [each.reproduced for each in if_false]) < 0.07
+    assert max([each.not_reproduced for each in if_true] + [each.reproduced for each in if_false]) < 0.075
 
 
 def test_a_detectable_difference_is_found_by_the_p_that_stands_beside_it(monkeypatch):

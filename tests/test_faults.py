@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from klrepro.train.local_ray import isolation_environment
 from workspace import SMALL, Workspace
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.extended]
 
 RUN = "mini/kl_ppo/seed-1"
 OTHER_RAY = """

@@ -26,7 +26,8 @@ def test_an_edited_prompt_is_prepared_again_and_continues_no_earlier_study(works
     workspace.environment["PYTHONPATH"] = f"{PROBES}:{source}"
 
     def prepared_prompt():
-        assert workspace.reproduce("study=mini", f"set={SMALL}", flags=["--until=problems"]).exit_code == 0
+        program = "from klrepro.workflow import plan_workflow; plan_workflow({'study': 'mini'}).refresh_problems()"
+        assert workspace.watch([workspace.python, "-c", program]).exit_code == 0
         (folder,) = workspace.folder.glob("data/prepared/generated-*")
         return read_splits(folder)["test"][0].prompt
 

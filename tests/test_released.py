@@ -137,4 +137,4 @@ def test_a_run_that_was_killed_in_its_last_step_resumes_and_verifies(workspace):
     assert (len(before), len(record.steps()), record.steps()[:2]) == (3, 4, before[:2])
     assert [note["adam_steps"] for note in workspace.notes("update")] == [3, 3, 4, 4]
     assert record.read_manifest().protocol_hash == begun.protocol_hash != protocol_hash()
-    assert verify_study(workspace.folder / "results/mini").faults == []
+    assert (verify_study(workspace.folder / "results/mini").faults, fingerprint_file(prepared).exists()) == ([], True)

@@ -44,6 +44,7 @@ def model(config: Config) -> None:
 
 def rehearse(config: Config, arm: str) -> None:
     workflow = plan_workflow(config)
+    workflow.refresh_problems()
     Rehearsal(workflow.plan, arm, workflow.folders).perform(workflow.prepare_model(), read_request(config).cluster)
     say(workflow.cost_of_the_rest(detect_machine()))
 
@@ -55,6 +56,7 @@ def train(config: Config, arm: str, seed: str) -> None:
         return
     if TIME_LIMIT in os.environ:
         workflow.check_time_limit(detect_machine(), int(os.environ[TIME_LIMIT]))
+    workflow.refresh_problems()
     with _reporting_what_there_is_on_failure(workflow):
         model, cluster = workflow.prepare_model(), read_request(config).cluster
         train_run(workflow.plan, run, model, workflow.folders, workflow.live_target(), cluster=cluster)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from klrepro.data.models import PreparedModel
-from klrepro.data.prepare import fingerprint_file
+from klrepro.data.prepare import fingerprint_file, prepare_data
 from klrepro.data.problems import SPLITS, split_file
 from klrepro.data.study_model import prepare_study_model
 from klrepro.errors import InputError
@@ -49,12 +49,14 @@ class Workflow:
         return [split_file(data_folder(self.plan.recipe.data), split) for split in SPLITS]
 
     @property
-    def prepared_problems(self) -> list[Path]:
-        return [*self.problem_files, fingerprint_file(data_folder(self.plan.recipe.data))]
-
-    @property
     def model_marker(self) -> Path:
         return PREPARED / f".model-{digest_of_value(self.plan.recipe.model.model_dump())[:12]}"
+
+    def refresh_problems(self) -> None:
+        """For the jobs that train. As an input of their rules, the fingerprint would rerun finished runs' jobs."""
+        data = self.plan.recipe.data
+        if not fingerprint_file(data_folder(data)).exists():
+            prepare_data(data, data_folder(data), self.folders.gsm8k)
 
     def prepare_model(self) -> PreparedModel:
         return prepare_study_model(self.plan.recipe.model, self.results, say)

@@ -10,7 +10,7 @@ from klrepro.analysis.findings import collapse_verdict
 from klrepro.analysis.protocol import Accuracy, Protocol
 
 _QUANTILES = (np.arange(200) + 0.5) / 200
-_NEGLIGIBLE = 1e-6
+_NEGLIGIBLE = 1e-5
 
 
 class Chances(NamedTuple):

@@ -32,6 +32,8 @@ class OrderedRollouts(AgentLoopManagerTQ):
 
 def sample_settings(run_seed: int, row: Mapping[str, Any]) -> dict[str, Any]:
     """What one sample adds to the sampling parameters. `row` is what verl gives an agent loop."""
+    if "session_id" not in row:  # only verl's V1 trainer numbers a prompt's samples
+        return {}
     sample = int(row["session_id"])
     identity = [run_seed, int(row["global_steps"]), row["extra_info"]["id"], sample]
     settings: dict[str, Any] = {"seed": int(digest_of_value(identity)[:15], 16)}
