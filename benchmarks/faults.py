@@ -106,7 +106,9 @@ class Study:
         stage, spent, launched = "start", 0.0, self._launched()
         while process.poll() is None:
             time.sleep(_POLL_SECONDS)
-            now, current = time.monotonic(), self._stage(launched)
+            now, current = time.monotonic(), stage
+            with contextlib.suppress(FileNotFoundError):  # a record without a step is moved aside as it is read
+                current = self._stage(launched)
             if now - began > _PATIENCE_SECONDS:
                 os.killpg(process.pid, signal.SIGKILL)
                 raise KlreproError(f"The study in {self.folder} hangs.")
