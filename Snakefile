@@ -1,14 +1,19 @@
-# snakemake --cores all reproduce [--config study=NAME base=NAME seeds=N arms=A,B gsm8k=DIR model=NAME_OR_DIR ...]
+# snakemake --cores all reproduce [--config study=NAME seeds=N arms=A,B gsm8k=DIR ...]
+# snakemake --cores all results/mini/report.html
 # snakemake --cores all verify | publish [--config study=NAME]
-from snakemake.utils import min_version
+# workflow/schemas/config.schema.yaml describes every --config key. Reading this file changes nothing on disk.
+import re
 
-from klrepro.admission import open_workflow
-from klrepro.allocation import SLOTS
-from klrepro.config_files import check_config_files
-from klrepro.resubmission import FailedJobs
-from klrepro.review import open_review
-from klrepro.scheduling import read_invocation
-from klrepro.terminal import errors_as_messages
+from snakemake.utils import min_version, validate
+
+from klrepro.util.terminal import errors_as_messages
+from klrepro.workflow.allocation import SLOTS
+from klrepro.workflow.config_files import check_config_files
+from klrepro.workflow.preflight import open_workflow, start_workflow
+from klrepro.workflow.resubmission import FailedJobs
+from klrepro.workflow.review import open_review
+from klrepro.workflow.scheduling import read_invocation
+from klrepro.workflow.targets import record_targets
 
 min_version("9.27")
 
@@ -23,24 +28,37 @@ else:
     jobs = study.jobs
     workflow.register_resource(SLOTS, allocation.at_once)
 
+    RESULTS, SCRATCH = study.folders.results, study.folders.scratch
+    CORES = workflow.resource_settings.cores or 1  # --dag and --summary are given none
+
+    wildcard_constraints:
+        study=re.escape(str(study.plan.folder)),
+        arm="[^/]+",
+        seed=r"\d+",
+
     rule reproduce:
+        """Train, evaluate and report every run of the study."""
         input:
             study.products,
+            study.figures if invocation.makes_report else [],
 
-    include: "data/data.smk"
-    include: "recipes/train.smk"
-    include: "eval/report.smk"
+    include: "workflow/rules/prepare.smk"
+    include: "workflow/rules/train.smk"
+    include: "workflow/rules/report.smk"
 
 
-include: "eval/review.smk"
+include: "workflow/rules/review.smk"
+
+
+validate(config, "workflow/schemas/config.schema.yaml", set_default=False)
 
 
 onstart:
+    if study:
+        start_workflow(study, invocation, {job.rule.name for job in workflow.dag.needrun_jobs()})
     if study and invocation.submits_jobs:
         logger.addFilter(FailedJobs(rules.train.rule, study.records_by_log, jobs.failure_note))
     jobs.begin(logger)
-    if study:
-        study.write_roster()
 
 
 onerror:

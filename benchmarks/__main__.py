@@ -4,11 +4,11 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import checking, faults, rollout, steps, whole_study
-from klrepro.data.gsm8k import find_file
-from klrepro.data.models import quiet_hub
-from klrepro.errors import InputError, unknown_name
-from klrepro.hardware import detect_machine, processor_name
-from klrepro.terminal import errors_as_messages
+from klrepro.machine.hardware import detect_machine, processor_name
+from klrepro.models.prepare import quiet_hub
+from klrepro.tasks.gsm8k import find_file
+from klrepro.util.errors import InputError, unknown_name
+from klrepro.util.terminal import errors_as_messages
 
 BENCHMARKS = {
     "commands": checking.commands,

@@ -7,8 +7,8 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.measuring import Figure, make_peers_importable, run_python, timed
-from klrepro.errors import InputError
-from klrepro.scoring.lenient import lenient_score
+from klrepro.tasks.lenient import lenient_score
+from klrepro.util.errors import InputError
 
 _REPEATS = 5
 

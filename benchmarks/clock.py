@@ -5,7 +5,7 @@ from typing import Any
 from verl.trainer.ppo.v1.replay_buffer import ReplayBuffer
 
 from benchmarks.measuring import note_time
-from klrepro.train.replay import POLL_SECONDS, WholeBatchBuffer
+from klrepro.train.runtime.replay import POLL_SECONDS, WholeBatchBuffer
 
 
 class _Noting:

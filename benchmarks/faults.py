@@ -23,13 +23,13 @@ from typing import Any
 import psutil
 
 from benchmarks.measuring import ROOT, Figure
-from klrepro.errors import KlreproError
-from klrepro.files import read_json
-from klrepro.paths import PREPARED
+from klrepro.record.scratch import Scratch
 from klrepro.record.store import RunRecord
-from klrepro.terminal import errors_as_messages, say
-from klrepro.train.launch import STAGE_FILE
-from klrepro.train.scratch import Scratch
+from klrepro.train.supervisor.launch import STAGE_FILE
+from klrepro.util.errors import KlreproError
+from klrepro.util.files import read_json
+from klrepro.util.paths import PREPARED
+from klrepro.util.terminal import errors_as_messages, say
 from klrepro.verify.study import verify_study
 
 STAGES = ("start", "step", "save", "evaluation", "export")

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from klrepro.errors import InputError, KlreproError
+from klrepro.util.errors import InputError, KlreproError
 
 ROOT = Path(__file__).resolve().parents[1]
 

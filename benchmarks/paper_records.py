@@ -9,17 +9,17 @@ import sys
 from pathlib import Path
 
 from benchmarks.checking import published_answers
-from klrepro.analysis.protocol import protocol_hash
-from klrepro.data.prepare import load_splits
-from klrepro.data.problems import EVALUATED_SPLITS, Splits
-from klrepro.files import digest_of_value
+from klrepro.plan.runs import Run, epoch_of, make_plan
+from klrepro.protocol.rules import protocol_hash
 from klrepro.recipe.kl_schedule import phase_at
-from klrepro.recipe.plan import Run, epoch_of, make_plan
 from klrepro.record.answers import Answer
 from klrepro.record.manifest import Manifest, Source
-from klrepro.record.roster import Roster, write_roster
+from klrepro.record.planned_runs import PlannedRuns, write_planned_runs
 from klrepro.record.store import RunRecord
-from klrepro.scoring.strict import strict_score
+from klrepro.tasks.prepare import load_splits
+from klrepro.tasks.problems import EVALUATED_SPLITS, Splits
+from klrepro.tasks.strict import strict_score
+from klrepro.util.digests import digest_of_value
 
 _METRICS = (
     *(f"actor/{name}" for name in ("reward_kl_penalty", "reward_kl_penalty_coeff", "ppo_kl", "entropy")),
@@ -37,7 +37,7 @@ def write_study(gsm8k: Path, folder: Path, seeds: int) -> None:
         record = RunRecord(shutil.copytree(first.folder, folder / run.folder))
         record.write_manifest(_manifest(run, run.seed, splits, record))
     shutil.rmtree(first.folder)
-    write_roster(folder, Roster(seeds={run.arm: list(range(1, seeds + 1)) for run in runs}, not_run={}))
+    write_planned_runs(folder, PlannedRuns(seeds={run.arm: list(range(1, seeds + 1)) for run in runs}, not_run={}))
 
 
 def _write_run(record: RunRecord, run: Run, splits: Splits, texts: list[str]) -> None:

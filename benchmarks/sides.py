@@ -7,18 +7,19 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.measuring import make_peers_importable, note_time
-from klrepro.data.models import PreparedModel, load_tokenizer, prepare_model, stop_token_ids
-from klrepro.data.prepare import prepare_data
-from klrepro.data.problems import read_splits
-from klrepro.files import write_json
-from klrepro.hardware import detect_machine
-from klrepro.paths import Folders
-from klrepro.recipe.plan import Plan, data_folder, make_plan
-from klrepro.scoring.strict import strict_score
-from klrepro.train.launch import CONFIG_FILE, driver_environment, launch_config, launch_folder
-from klrepro.train.processes import contained
-from klrepro.train.recovery import Attempt
-from klrepro.train.supervisor import train_run
+from klrepro.machine.hardware import detect_machine
+from klrepro.machine.processes import contained
+from klrepro.models.prepare import PreparedModel, prepare_model
+from klrepro.models.tokenizer import load_tokenizer, stop_token_ids
+from klrepro.plan.runs import Plan, data_folder, make_plan
+from klrepro.tasks.prepare import prepare_data
+from klrepro.tasks.problems import read_splits
+from klrepro.tasks.strict import strict_score
+from klrepro.train.supervisor.launch import CONFIG_FILE, driver_environment, launch_config, launch_folder
+from klrepro.train.supervisor.recovery import Attempt
+from klrepro.train.supervisor.run import train_run
+from klrepro.util.files import write_json
+from klrepro.util.paths import Folders
 
 _SAMPLER = "trainer.v1.sampler.custom_sampler"
 

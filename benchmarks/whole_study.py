@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.measuring import ROOT, Figure, run_python
-from klrepro.files import read_json
+from klrepro.util.files import read_json
 
 
 def reproduce(gsm8k: Path) -> Iterator[Figure]:

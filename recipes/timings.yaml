@@ -1,4 +1,4 @@
-# What `klrepro plan` assumes until this machine has finished or rehearsed a run of the same kind.
+# What `klrepro plan` assumes until this machine has finished a run or a smoke test of the same kind.
 # Seconds are for a step of 1,024 sequences on that many devices, and are scaled by sequences.
 # A save rate of 0.68 GB a second is 91 GB in 134 s, the median of the Qwen2-7B GPG log in diqiuzhuanzhuan/verldata.
 Qwen/Qwen2.5-7B:

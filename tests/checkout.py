@@ -17,7 +17,7 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 OFFLINE = {"PIP_NO_INDEX": "1", "PIP_NO_BUILD_ISOLATION": "0", "PIP_DISABLE_PIP_VERSION_CHECK": "1"}
 
 _FILES = ("pyproject.toml", "README.md", "LICENSE", "Snakefile", "environment.yml", ".gitignore", ".gitattributes")
-_FOLDERS = ("src", "recipes", "data", "eval", "profiles", "results/reference")
+_FOLDERS = ("src", "recipes", "data", "eval", "profiles", "workflow", "results/reference")
 
 
 def copy_checkout(folder):

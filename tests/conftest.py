@@ -42,7 +42,7 @@ def workspace(tmp_path):
 
 @pytest.fixture(scope="session")
 def tokenizer():
-    from klrepro.data.mini_model import build_tokenizer
+    from klrepro.models.mini import build_tokenizer
 
     return build_tokenizer()
 
@@ -51,7 +51,7 @@ def tokenizer():
 def untrained_model(tokenizer):
     import torch
 
-    from klrepro.data.mini_model import build_model
+    from klrepro.models.mini import build_model
 
     torch.manual_seed(0)
     return build_model(tokenizer).eval()

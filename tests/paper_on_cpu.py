@@ -5,8 +5,8 @@ import itertools
 import torch
 from transformers import Qwen2Config, Qwen2ForCausalLM
 
-from klrepro.data.generated import lessons
-from klrepro.data.models import prompt_token_ids
+from klrepro.models.tokenizer import prompt_token_ids
+from klrepro.tasks.generated import lessons
 
 SETTINGS = " ".join(
     [

@@ -4,17 +4,19 @@ import functools
 import secrets
 from dataclasses import replace
 
-from klrepro.analysis.protocol import load_protocol, protocol_hash
-from klrepro.data.generated import generate_splits
-from klrepro.files import digest_of_value
+from klrepro.machine.hardware import Gpu, Machine
+from klrepro.plan.runs import make_plan
+from klrepro.protocol.rules import load_protocol, protocol_hash
 from klrepro.recipe.kl_schedule import phase_at
 from klrepro.recipe.load import parse_settings
-from klrepro.recipe.plan import make_plan
 from klrepro.record.answers import Answer
 from klrepro.record.manifest import Manifest, Source
-from klrepro.record.roster import read_roster, write_roster
+from klrepro.record.planned_runs import read_planned_runs, write_planned_runs
 from klrepro.record.store import RunRecord
-from klrepro.scoring.strict import strict_score
+from klrepro.tasks.generated import generate_splits
+from klrepro.tasks.strict import strict_score
+from klrepro.train.supervisor.oom import next_remedy
+from klrepro.util.digests import digest_of_value
 
 SMALL = "data.test=10 data.dev=10"
 A100 = {"name": "NVIDIA A100-SXM4-80GB", "memory_gb": 85.9}
@@ -110,9 +112,9 @@ def write_record(
 
 
 def expect_run(study_folder, arm, seed):
-    roster = read_roster(study_folder)
-    roster.seeds.setdefault(arm, []).append(seed)
-    write_roster(study_folder, roster)
+    planned_runs = read_planned_runs(study_folder)
+    planned_runs.seeds.setdefault(arm, []).append(seed)
+    write_planned_runs(study_folder, planned_runs)
 
 
 def _write_evaluation(record, epoch, dataset, sizes, wanted):
@@ -126,3 +128,16 @@ def _write_evaluation(record, epoch, dataset, sizes, wanted):
         record.write_answers(split, epoch, answers)
         scores[split] = sum(strict_score(answer.output, answer.gold) for answer in answers) / len(answers)
     record.append_event(epoch, "evaluation", epoch=epoch, strict=scores)
+
+
+def machine(count, gibibytes=79.2, capability=9.0, memory_gb=1000):
+    gpus = [Gpu(str(index), f"GPU-{index}", "a card", gibibytes * 2**30 / 1e9, capability) for index in range(count)]
+    return Machine(tuple(gpus), 64, memory_gb)
+
+
+def walk(run, stage):
+    settings, taken = {}, []
+    while found := next_remedy(stage, run.recipe, run.verl_with(settings), taken):
+        taken.append(found[0])
+        settings |= found[1]
+    return taken, settings

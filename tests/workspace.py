@@ -14,8 +14,8 @@ from pathlib import Path
 
 import psutil
 
+from klrepro.record.scratch import Scratch
 from klrepro.record.store import RunRecord
-from klrepro.train.scratch import Scratch
 
 ROOT = Path(__file__).parents[1]
 PROBES = ROOT / "tests/probes"

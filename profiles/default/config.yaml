@@ -1,5 +1,4 @@
-# The jobs report their own progress. Not 'all' or 'rules', which would hide a job's failure too.
-quiet: [host, reason, progress]
+quiet: [host]
 # Not params: they carry folders, which change no result. A changed recipe is refused before any job starts.
 # Not input: when a job runs only because its list of inputs changed, Snakemake skips the jobs that wait for it.
 rerun-triggers: [mtime]

@@ -15,20 +15,20 @@ def note(**facts):
         notes.write(json.dumps({"cards": facts}) + "\n")
 
 
-@when_imported("klrepro.prerequisites")
+@when_imported("klrepro.machine.prerequisites")
 def without_vllm(module):
     module.require_software = lambda recipe: None
     module.require_triton_toolchain = lambda: None
 
 
-@when_imported("klrepro.room")
+@when_imported("klrepro.train.supervisor.preflight")
 def without_shared_memory(module):
     module.check_memory = lambda footprint, machine: None
 
 
-@when_imported("klrepro.train.supervisor")
+@when_imported("klrepro.train.supervisor.run")
 def without_training(module):
-    from klrepro.train.launch import driver_environment
+    from klrepro.train.supervisor.launch import driver_environment
 
     def hold_the_cards(run, record, scratch, launcher, *_):
         cards = driver_environment(run, launcher.machine, scratch.folder)["CUDA_VISIBLE_DEVICES"]

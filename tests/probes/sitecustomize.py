@@ -22,7 +22,7 @@ def _watch(event, arguments):
 sys.addaudithook(_watch)
 
 # In the processes that write the manifest and talk to W&B. Ray's must be able to resolve the name.
-if "KLREPRO_TEST_HOST" in os.environ and {"klrepro", "klrepro.jobs"} & set(sys.orig_argv):
+if "KLREPRO_TEST_HOST" in os.environ and {"klrepro", "klrepro.workflow.jobs"} & set(sys.orig_argv):
     import platform
     import socket
 

@@ -55,7 +55,7 @@ def around(owner, name):
     return install
 
 
-@when_imported("klrepro.train.trainer")
+@when_imported("klrepro.train.runtime.trainer")
 def watch_trainer(module):
     trainer_class = module.RecordingTrainer
     (FOLDER / "step.txt").write_text("0")
@@ -86,7 +86,7 @@ def watch_trainer(module):
         wait_for_a_signal("at the end of an epoch")
 
 
-@when_imported("klrepro.train.agent_loop")
+@when_imported("klrepro.train.runtime.agent_loop")
 def watch_rollouts(module):
     run = module.StoppingAgentLoop.run
 
@@ -121,7 +121,7 @@ when_imported("klrepro.cpu.rollout")(lambda module: withhold_weights(module.Weig
 when_imported("verl.workers.rollout.vllm_rollout.vllm_rollout")(lambda module: withhold_weights(module.ServerAdapter))
 
 
-@when_imported("klrepro.decoding")
+@when_imported("klrepro.generation.decoding")
 def watch_generation(module):
     @around(module, "decode")
     def _(proceed, *arguments):

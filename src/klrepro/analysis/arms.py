@@ -6,8 +6,9 @@ from statistics import fmean
 
 import numpy as np
 
-from klrepro.analysis.intervals import Interval, accuracy_interval, gain_interval, mcnemar_p
-from klrepro.analysis.results import SCORES, RunResult, Score
+from klrepro.analysis.results import RunResult
+from klrepro.protocol.intervals import Interval, accuracy_interval, gain_interval, mcnemar_p
+from klrepro.record.scores import SCORES, Score
 
 
 @dataclass(frozen=True)

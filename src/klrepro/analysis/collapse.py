@@ -4,10 +4,10 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from klrepro.analysis.intervals import Interval, risk_ratio_interval, wilson_interval
-from klrepro.analysis.power import seeds_to_tell_apart
-from klrepro.analysis.protocol import Protocol
 from klrepro.analysis.results import RunResult
+from klrepro.protocol.intervals import Interval, risk_ratio_interval, wilson_interval
+from klrepro.protocol.power import seeds_to_tell_apart
+from klrepro.protocol.rules import Protocol
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,11 @@ from statistics import fmean
 from scipy import stats
 from statsmodels.stats.multitest import multipletests
 
-from klrepro.analysis.intervals import Interval, mean_interval
-from klrepro.analysis.power import smallest_detectable
-from klrepro.analysis.protocol import Protocol
-from klrepro.analysis.results import SCORES, RunResult, Score
+from klrepro.analysis.results import RunResult
+from klrepro.protocol.intervals import Interval, mean_interval
+from klrepro.protocol.power import smallest_detectable
+from klrepro.protocol.rules import Protocol
+from klrepro.record.scores import SCORES, Score
 
 
 @dataclass(frozen=True)

@@ -4,15 +4,13 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
-from typing import Literal
 
 from klrepro.analysis.collapse import CollapseRisk
-from klrepro.analysis.health import limits_on
-from klrepro.analysis.intervals import Interval, accuracy_interval, mean_interval, risk_ratio_interval
-from klrepro.analysis.protocol import Accuracy, Protocol
 from klrepro.analysis.study import Study
-
-Verdict = Literal["reproduced", "not reproduced", "inconclusive", "not tested"]
+from klrepro.protocol.health import limits_on
+from klrepro.protocol.intervals import Interval, accuracy_interval, mean_interval, risk_ratio_interval
+from klrepro.protocol.rules import Accuracy
+from klrepro.protocol.tolerance import Verdict, against_tolerance, collapse_verdict
 
 _HEALTH_READINGS = {
     "reference_kl": ("mean_kl", "Mean KL to the reference"),
@@ -27,15 +25,6 @@ class Finding:
     text: str
     seeds: int | None = None
     """How many the verdict rests on. None if more could not change it."""
-
-
-def against_tolerance(interval: Interval | None, floor: float, ceiling: float) -> Verdict:
-    if interval is None:
-        return "inconclusive"
-    low, high = interval
-    if floor <= low and high <= ceiling:
-        return "reproduced"
-    return "not reproduced" if high < floor or low > ceiling else "inconclusive"
 
 
 def find_accuracy(study: Study, claim: Accuracy) -> Finding | None:
@@ -70,16 +59,6 @@ def find_collapse(study: Study) -> Finding | None:
             with_kl, without_kl = ((rate.collapsed, rate.runs) for rate in (risk.with_kl, risk.without_kl))
             return Finding(collapse_verdict(with_kl, without_kl, study.protocol), text, min(with_kl[1], without_kl[1]))
     return Finding("inconclusive", text)
-
-
-def collapse_verdict(with_kl: tuple[int, int], without_kl: tuple[int, int], protocol: Protocol) -> Verdict:
-    """Each arm is given as its collapses and its runs."""
-    low, high = risk_ratio_interval(*without_kl, *with_kl, protocol.confidence_of_verdicts)
-    if protocol.collapse.within:
-        return against_tolerance((low, high), *protocol.collapse.within)
-    if high < protocol.collapse.ratio:
-        return "not reproduced"
-    return "reproduced" if low > 1 else "inconclusive"
 
 
 def find_overlap_idle(study: Study) -> Finding | None:

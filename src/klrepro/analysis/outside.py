@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from klrepro.analysis.intervals import Interval, wilson_interval
-from klrepro.analysis.results import RunResult, Scored
-from klrepro.errors import KlreproError
+from klrepro.analysis.results import RunResult
+from klrepro.protocol.intervals import Interval, wilson_interval
 from klrepro.record.evaluations import BASELINE, StoredEvaluation, export_name
+from klrepro.record.scores import Scored
+from klrepro.util.errors import KlreproError
 
 
 @dataclass(frozen=True)

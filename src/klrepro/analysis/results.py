@@ -1,56 +1,21 @@
 """A study's records, read and scored. No answer's text is kept, so memory grows little with a study's size."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 
-from klrepro.analysis.protocol import CollapseRule
 from klrepro.analysis.training import Training, summarise_training
-from klrepro.errors import InputError, KlreproError
-from klrepro.record.answers import Answer
+from klrepro.protocol.rules import CollapseRule
 from klrepro.record.history import History, Line, surviving
 from klrepro.record.identity import start_faults
 from klrepro.record.manifest import Manifest
-from klrepro.record.roster import Roster
+from klrepro.record.planned_runs import PlannedRuns
+from klrepro.record.scores import SCORES, Scored
 from klrepro.record.store import MANIFEST, METRICS, RunRecord, find_records
-from klrepro.scoring.lenient import lenient_score
-from klrepro.scoring.strict import strict_answer, strict_score
-
-Score = Literal["strict", "lenient"]
-SCORES: tuple[Score, ...] = ("strict", "lenient")
+from klrepro.util.errors import InputError, KlreproError
 
 FALLBACK_SUFFIX = "+grpo"
-
-
-@dataclass(frozen=True)
-class Scored:
-    """One file of answers. The arrays hold a flag for each problem, in the order of the ids."""
-
-    strict: np.ndarray
-    lenient: np.ndarray
-    formatted: float
-    """The share that has a '#### ' number where verl looks for one, right or wrong."""
-    truncated: float
-
-    @classmethod
-    def of(cls, answers: Sequence[Answer]) -> "Scored":
-        answers = sorted(answers, key=lambda answer: answer.id)
-        return cls(
-            strict=np.array([strict_score(answer.output, answer.gold) for answer in answers]),
-            lenient=np.array([lenient_score(answer.output, answer.gold) for answer in answers]),
-            formatted=sum(strict_answer(answer.output) is not None for answer in answers) / len(answers),
-            truncated=sum(answer.finish_reason == "length" for answer in answers) / len(answers),
-        )
-
-    def share(self, score: Score) -> float:
-        return float(getattr(self, score).mean())
-
-    def shares(self) -> dict[str, float]:
-        rates = {"format_rate": self.formatted, "truncated": self.truncated}
-        return {"n": len(self.strict), **{score: self.share(score) for score in SCORES}, **rates}
 
 
 @dataclass(frozen=True)
@@ -92,7 +57,7 @@ class RunResult:
         return bool(export and not export["finite"])
 
 
-def read_runs(study_folder: Path, roster: Roster) -> list[RunResult]:
+def read_runs(study_folder: Path, roster: PlannedRuns) -> list[RunResult]:
     runs = [_read_run(record) for record in find_records(study_folder)]
     if not runs:
         raise InputError(f"{study_folder} holds no run records. Name a study's folder, such as results/mini.")

@@ -8,10 +8,10 @@ from klrepro.analysis.arms import ArmResult, average_arm, group_by_arm
 from klrepro.analysis.collapse import CollapseRisk, collapse_risks
 from klrepro.analysis.comparisons import Comparison, compare_arms
 from klrepro.analysis.outside import Baseline, Reevaluation, read_baseline, read_reevaluations
-from klrepro.analysis.protocol import Protocol, find_protocol, load_protocol
 from klrepro.analysis.results import RunResult, read_runs
+from klrepro.protocol.rules import Protocol, find_protocol, load_protocol
 from klrepro.record.manifest import Manifest
-from klrepro.record.roster import read_roster
+from klrepro.record.planned_runs import read_planned_runs
 
 
 @dataclass(frozen=True)
@@ -43,15 +43,15 @@ class Study:
 
 
 def analyse(folder: Path) -> Study:
-    roster = read_roster(folder)
-    runs = read_runs(folder, roster)
+    planned = read_planned_runs(folder)
+    runs = read_runs(folder, planned)
     protocol, *later_protocols = _protocols_of(runs)
     ended, present = group_by_arm(runs), {(run.manifest.arm, run.manifest.seed) for run in runs}
     return Study(
         protocol=protocol,
         runs=runs,
-        not_started=[run for run in roster.runs if run not in present],
-        not_run=roster.not_run,
+        not_started=[run for run in planned.runs if run not in present],
+        not_run=planned.not_run,
         ended=ended,
         arms={arm: average_arm(seeds, protocol.confidence) for arm, seeds in ended.items()},
         comparisons=compare_arms(ended, protocol),

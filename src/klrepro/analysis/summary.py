@@ -9,11 +9,11 @@ from klrepro.analysis.arms import gains
 from klrepro.analysis.results import RunResult
 from klrepro.analysis.study import Study
 from klrepro.analysis.verdicts import judge_claims
-from klrepro.errors import InputError
-from klrepro.files import read_json
-from klrepro.paths import REFERENCE_RESULTS, study_folder
 from klrepro.record import FORMAT
-from klrepro.scoring import SCORER_VERSION
+from klrepro.tasks import SCORER_VERSION
+from klrepro.util.errors import InputError
+from klrepro.util.files import read_json
+from klrepro.util.paths import REFERENCE_RESULTS, study_folder
 
 SUMMARY = "summary.json"
 

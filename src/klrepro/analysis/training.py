@@ -6,13 +6,20 @@ from dataclasses import dataclass
 from itertools import pairwise
 from statistics import fmean, median, variance
 
-from klrepro.analysis.health import PPO_KL, REFERENCE_KL, UPDATE_SECONDS
 from klrepro.recipe.kl_schedule import MAX_KL_ERROR
-from klrepro.record.history import History, Line, surviving
+from klrepro.record.history import (
+    PPO_KL,
+    REFERENCE_KL,
+    SAMPLES,
+    SAVE_SECONDS,
+    UPDATE_SECONDS,
+    History,
+    Line,
+    series,
+    surviving,
+)
 from klrepro.record.manifest import Manifest
 
-SAMPLES = "training/samples"
-SAVE_SECONDS = "timing_s/save_checkpoint"
 _WORKER_MEMORY = ("actor/perf/max_memory_allocated_gb", "critic/perf/max_memory_allocated_gb")
 
 
@@ -31,7 +38,7 @@ class Training:
     final_lr: float
     grpo_from_step: int | None
     rungs: list[str]
-    """Taken after running out of memory."""
+    """The remedies that OOM recovery took."""
     end_of_stable_epoch: int | None
     """The last evaluated epoch before the acceleration phase."""
     saturated_share: float | None
@@ -82,10 +89,6 @@ def summarise_training(manifest: Manifest, history: History, lines: Sequence[Lin
         mean_reward=_of(fmean, series(steps, "critic/score/mean")),
         mean_reference_kl=_of(fmean, kl),
     )
-
-
-def series(lines: Sequence[Line], name: str) -> list[float]:
-    return [float(line[name]) for line in lines if name in line]
 
 
 def _of(statistic: Callable[[Sequence[float]], float], values: Sequence[float], least: int = 1) -> float | None:

@@ -3,10 +3,11 @@
 from dataclasses import dataclass, field, replace
 
 from klrepro.analysis import findings
-from klrepro.analysis.findings import Finding, Verdict
-from klrepro.analysis.protocol import Scope
-from klrepro.analysis.scope import harmless_among, why_out_of_scope, why_too_early
+from klrepro.analysis.findings import Finding
 from klrepro.analysis.study import Study
+from klrepro.protocol.rules import Scope
+from klrepro.protocol.scope import Setup, find_obstacle, harmless_among
+from klrepro.protocol.tolerance import Verdict
 
 MEMORY_IS_UNDEFINED = "The post does not say what was measured."
 _SPEED_NEEDS_A_LOG = "It takes a log of the same workload under verl 0.2, for klrepro audit --baseline."
@@ -82,3 +83,17 @@ def _caveats(study: Study, scope: Scope) -> list[str]:
     if allowed := harmless_among((key for run in runs for key in run.manifest.changes), study.protocol):
         caveats.append(f"Changed, as the protocol allows: {', '.join(sorted(allowed))}.")
     return caveats
+
+
+def why_out_of_scope(study: "Study", scope: Scope) -> str | None:
+    manifests = [study.first, *(run.manifest for run in study.runs)]
+    return find_obstacle([Setup.of(manifest) for manifest in manifests], scope, study.protocol)
+
+
+def why_too_early(study: "Study", scope: Scope) -> str | None:
+    """Judging the seeds that happen to be done would let a study end when it looks right."""
+    unfinished = [(run.manifest.arm, run.manifest.seed) for run in study.runs if not run.has_ended]
+    waiting = (
+        f"Seed {seed} of {arm} is unfinished." for arm, seed in unfinished + study.not_started if arm in scope.arms
+    )
+    return next(waiting, None)

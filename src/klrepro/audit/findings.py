@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from statistics import fmean, median
 from typing import Any
 
-from klrepro.analysis.health import PPO_KL, REFERENCE_KL, UPDATE_SECONDS
-from klrepro.analysis.protocol import Protocol
 from klrepro.audit.log import Log
 from klrepro.audit.speed import compare_logs, peak_memory, tokens_per_second
+from klrepro.protocol.rules import Protocol
+from klrepro.record.history import PPO_KL, REFERENCE_KL, UPDATE_SECONDS
 
 _REFERENCE_KLS = (REFERENCE_KL, "critic/kl", "actor/kl_loss")
 _MAX_SCORES_SHOWN = 12

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from klrepro.audit.lines import Message, clean_lines, messages, printed_config
-from klrepro.errors import InputError
-from klrepro.files import decode_text
 from klrepro.recipe.load import flatten
-from klrepro.scoring.tables import read_bytes
+from klrepro.util.errors import InputError
+from klrepro.util.tables import read_bytes
+from klrepro.util.text import decode_text
 
 Metrics = dict[str, float]
 

@@ -5,13 +5,13 @@ from pathlib import Path
 
 from matplotlib.axes import Axes
 
-from klrepro.analysis.health import PPO_KL
-from klrepro.analysis.protocol import Protocol
 from klrepro.audit.findings import reference_kl_name
 from klrepro.audit.log import Log
-from klrepro.files import write_atomically
+from klrepro.protocol.rules import Protocol
+from klrepro.record.history import PPO_KL
 from klrepro.report.drawing import GREY, count_axis, log_axis, render_chart, say_empty, styles_for
 from klrepro.report.parts import Chart
+from klrepro.util.files import write_atomically
 
 _MAX_LABEL = 45
 

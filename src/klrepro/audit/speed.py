@@ -7,10 +7,10 @@ from typing import Any
 
 from scipy import stats
 
-from klrepro.analysis.findings import against_tolerance
-from klrepro.analysis.protocol import Protocol, Speed
 from klrepro.analysis.verdicts import MEMORY_IS_UNDEFINED
 from klrepro.audit.log import Log, Metrics
+from klrepro.protocol.rules import Protocol, Speed
+from klrepro.protocol.tolerance import against_tolerance
 
 _WORKLOAD = (
     "algorithm.adv_estimator",

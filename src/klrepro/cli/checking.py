@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 import typer
 
 from klrepro.cli.common import AsJson, show
-from klrepro.terminal import say
+from klrepro.util.terminal import say
 
 app = typer.Typer()
 
@@ -32,7 +32,7 @@ def verify(
 @app.command()
 def score(file: Annotated[Path, typer.Argument(help=_ANSWERS)], as_json: AsJson = False) -> None:
     """Give a file of answers its strict and its lenient score."""
-    from klrepro.scoring.files import describe_scores, score_file
+    from klrepro.analysis.answer_files import describe_scores, score_file
 
     show(score_file(file), describe_scores, as_json)
 
@@ -45,7 +45,7 @@ def compare(
     as_json: AsJson = False,
 ) -> None:
     """Compare two files of answers, paired on id: B minus A."""
-    from klrepro.scoring.files import compare_files, describe_comparison
+    from klrepro.analysis.answer_files import compare_files, describe_comparison
 
     show(compare_files(a, b, score), describe_comparison, as_json)
 
@@ -63,9 +63,9 @@ def audit(
     as_json: AsJson = False,
 ) -> None:
     """Show the accuracy and KL in a verl log, and when the post's thresholds would have fired."""
-    from klrepro.analysis.protocol import load_protocol
     from klrepro.audit.findings import audit_log, describe_audit
     from klrepro.audit.log import read_log
+    from klrepro.protocol.rules import load_protocol
 
     protocol, parsed = load_protocol(), read_log(log)
     found = audit_log(parsed, read_log(baseline) if baseline else None, protocol)

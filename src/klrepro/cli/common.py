@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from klrepro.terminal import printable
+from klrepro.util.terminal import printable
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Gsm8k = Annotated[Path | None, typer.Option(metavar="DIR", help="A folder with GSM8K's files, in place of the hub.")]

@@ -23,16 +23,16 @@ def plan(
     study: Annotated[str, typer.Argument(help="paper, origin, pilot, mini or a sweep.")],
     assignments: Assignments = None,
     results: Annotated[Path, typer.Option(help="Where to look for finished runs to estimate from.")] = Path("results"),
-    scratch: Annotated[Path, typer.Option(help="Where to look for rehearsals.")] = Path("scratch"),
+    scratch: Annotated[Path, typer.Option(help="Where to look for smoke tests.")] = Path("scratch"),
     as_json: Annotated[bool, typer.Option("--json", help="Print one object, with verl's whole config.")] = False,
 ) -> None:
     """Check a study's recipe, and show what it would run and cost. Works offline, on any machine."""
-    from klrepro.hardware import detect_machine
-    from klrepro.paths import Folders
-    from klrepro.recipe.describe import plan_as_object, plan_as_text
-    from klrepro.recipe.estimate import estimate_cost
+    from klrepro.machine.hardware import detect_machine
+    from klrepro.plan.describe import plan_as_object, plan_as_text
+    from klrepro.plan.estimate import estimate_cost
+    from klrepro.plan.runs import make_plan
     from klrepro.recipe.load import parse_settings
-    from klrepro.recipe.plan import make_plan
+    from klrepro.util.paths import Folders
 
     planned = make_plan(study, parse_settings(assignments or []))
     estimate = estimate_cost(planned, detect_machine(), Folders(results, scratch))
@@ -50,7 +50,12 @@ def reproduce(
     scratch: Annotated[Path | None, typer.Option(help="Where checkpoints and logs go, in place of ./scratch.")] = None,
     results: Annotated[Path | None, typer.Option(help="Where results go, in place of ./results.")] = None,
     rehearse: Annotated[
-        bool | None, typer.Option(help="Try each arm for two steps first; the default on GPUs.")
+        bool | None,
+        typer.Option(
+            "--smoke-test/--no-smoke-test",
+            "--rehearse/--no-rehearse",
+            help="Try each arm for two steps first; the default on GPUs.",
+        ),
     ] = None,
     ray: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Train on a Ray cluster that is up.")] = None,
     slurm: Annotated[bool, typer.Option("--slurm", help="Submit each run as a Slurm job.")] = False,
@@ -60,9 +65,10 @@ def reproduce(
     assignments: Assignments = None,
 ) -> None:
     """Prepare the data, train every arm and write the report, in the current folder."""
-    from klrepro.files import digest_of_value, write_json
-    from klrepro.paths import WORKFLOW_ROOT
-    from klrepro.prerequisites import require_training
+    from klrepro.machine.prerequisites import require_training
+    from klrepro.util.digests import digest_of_value
+    from klrepro.util.files import write_json
+    from klrepro.util.paths import WORKFLOW_ROOT
 
     require_training()
     texts = {"study": study, "base": base, "arms": arms, "model": model, "entity": entity, "project": project}
@@ -98,8 +104,8 @@ def evaluate(
     ] = None,
 ) -> None:
     """Generate greedy answers and score them, outside training. The same command continues an interrupted one."""
-    from klrepro.data.models import quiet_hub
     from klrepro.evaluate.command import describe_evaluation, evaluate_model
+    from klrepro.models.prepare import quiet_hub
 
     quiet_hub(progress_bars=sys.stderr.isatty())
     problems: dict[str, Any] = {"data": data, "gsm8k": gsm8k, "split": split, "limit": limit}

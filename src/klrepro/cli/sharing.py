@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from klrepro.cli.common import AsJson, Entity, Project, show
-from klrepro.terminal import say
+from klrepro.util.terminal import say
 
 app = typer.Typer()
 
@@ -19,8 +19,8 @@ def report(
     gsm8k: Annotated[Path | None, typer.Option(metavar="DIR", help="Show GSM8K's questions, from this folder.")] = None,
 ) -> None:
     """Write the summary and the reports again from the records, of an unfinished study too."""
-    from klrepro.data.prepare import load_splits
     from klrepro.report.render import HTML, headline, write_reports
+    from klrepro.tasks.prepare import load_splits
 
     # Ids name their data set, so a study shows only its own questions.
     problems = load_splits("generated")["test"] + (load_splits("gsm8k", gsm8k)["test"] if gsm8k else [])

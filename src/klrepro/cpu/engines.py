@@ -8,7 +8,7 @@ from verl.utils import torch_functional
 from verl.workers.engine import EngineRegistry
 from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead, FSDPEngineWithValueHead
 
-from klrepro.train.verl_private import ModuleLoading, NoReferenceOffload
+from klrepro.train.runtime.verl_private import ModuleLoading, NoReferenceOffload
 
 # GPUs have flash-attn's kernel for this. Of verl's two stand-ins, the default one loops over every token in Python.
 torch_functional.logprobs_from_logits_v2 = torch_functional.logprobs_from_logits_naive

@@ -20,8 +20,8 @@ def _replica_class() -> Any:
 def _register_rollout() -> None:
     from verl.workers.rollout.replica import RolloutReplicaRegistry
 
-    from klrepro.recipe.translate import CPU_ROLLOUT
-    from klrepro.train.verl_private import register_rollout
+    from klrepro.plan.verl_config.translate import CPU_ROLLOUT
+    from klrepro.train.runtime.verl_private import register_rollout
 
     RolloutReplicaRegistry.register(CPU_ROLLOUT, _replica_class)
     register_rollout(CPU_ROLLOUT, "klrepro.cpu.rollout.WeightSender")
@@ -31,7 +31,7 @@ def _prepare_training_worker() -> None:
     from verl.utils.distributed import initialize_global_process_group_ray
 
     import klrepro.cpu.engines  # noqa: F401  (registers them)
-    from klrepro.train.local_ray import use_own_rendezvous
+    from klrepro.train.supervisor.local_ray import use_own_rendezvous
 
     use_own_rendezvous()
     # Left to itself, verl would ask for the backend "cpu:gloo,cpu:gloo", which torch refuses.

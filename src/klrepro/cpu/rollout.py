@@ -9,7 +9,7 @@ from verl.workers.rollout.base import BaseRollout
 from verl.workers.rollout.replica import RolloutReplica
 
 from klrepro.cpu.server import GenerationServer
-from klrepro.train.verl_private import set_server
+from klrepro.train.runtime.verl_private import set_server
 
 _MAX_WAITING_REQUESTS = 100_000
 

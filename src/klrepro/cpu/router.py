@@ -4,7 +4,7 @@ from typing import Any
 
 from verl.workers.rollout.router import GlobalRequestLoadBalancer
 
-from klrepro.cpu.turns import Turn
+from klrepro.generation.turns import Turn
 
 
 class TurnRouter(GlobalRequestLoadBalancer):

@@ -12,9 +12,9 @@ import torch
 from transformers import AutoModelForCausalLM
 from verl.workers.rollout.replica import TokenOutput
 
-from klrepro.cpu.turns import Gathering, Turn
-from klrepro.decoding import Completion, Sampling, decode
-from klrepro.kv_cache import GROUPED_ATTENTION
+from klrepro.generation.decoding import Completion, Sampling, decode
+from klrepro.generation.kv_cache import GROUPED_ATTENTION
+from klrepro.generation.turns import Gathering, Turn
 
 _QUIET_SECONDS = 0.05  # a batch starts once no request has come for this long
 

@@ -8,17 +8,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from klrepro.data.models import PreparedModel, load_tokenizer, stop_token_ids
-from klrepro.data.problems import Problem
-from klrepro.errors import InputError
-from klrepro.evaluate.engines import TransformersEngine, VllmEngine, set_vllm_environment
 from klrepro.evaluate.prompts import NEXT_QUESTION, prompt_tokens
-from klrepro.files import append_lines, digest_of_value, locked, read_json, write_json
-from klrepro.hardware import Gpu
+from klrepro.generation.engines import TransformersEngine, VllmEngine, set_vllm_environment
+from klrepro.machine.hardware import Gpu
+from klrepro.models.prepare import PreparedModel
+from klrepro.models.tokenizer import load_tokenizer, stop_token_ids
 from klrepro.recipe.load import differing_keys
 from klrepro.record.answers import Answer, answers_in
 from klrepro.record.documents import parse_lines
-from klrepro.terminal import duration
+from klrepro.tasks.problems import Problem
+from klrepro.util.digests import digest_of_value
+from klrepro.util.errors import InputError
+from klrepro.util.files import append_lines, read_json, write_json
+from klrepro.util.locks import locked
+from klrepro.util.terminal import duration
 
 _SECONDS_BETWEEN_REPORTS = 10
 

@@ -5,21 +5,21 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from klrepro.analysis.intervals import wilson_interval
-from klrepro.analysis.protocol import load_protocol
-from klrepro.analysis.results import SCORES, Scored
-from klrepro.data.models import prepare_model
-from klrepro.data.prepare import load_splits
-from klrepro.errors import InputError
 from klrepro.evaluate.answering import Evaluation, answer_problems, context_length
-from klrepro.files import read_yaml
-from klrepro.hardware import HOW_TO_STAY_ON_THE_CPU, detect_machine
-from klrepro.leases import lease_any
-from klrepro.prerequisites import require_training, require_triton_toolchain, require_vllm
+from klrepro.machine.hardware import HOW_TO_STAY_ON_THE_CPU, detect_machine
+from klrepro.machine.leases import lease_any
+from klrepro.machine.prerequisites import require_training, require_triton_toolchain, require_vllm
+from klrepro.models.prepare import prepare_model
+from klrepro.protocol.intervals import wilson_interval
+from klrepro.protocol.rules import load_protocol
 from klrepro.recipe.load import RECIPES
 from klrepro.recipe.schema import MINI_MODEL, Hardware, Model, RolloutEngine
-from klrepro.report.parts import percent
-from klrepro.terminal import say
+from klrepro.record.scores import SCORES, Scored
+from klrepro.tasks.prepare import load_splits
+from klrepro.util.errors import InputError
+from klrepro.util.numbers import percent
+from klrepro.util.terminal import say
+from klrepro.util.yaml_text import read_yaml
 
 _ONE_GPU = Hardware(device="cuda", ranks=1, nodes=1, gpu_memory_gb=0, host_memory_gb=0)
 

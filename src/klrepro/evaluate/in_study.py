@@ -7,21 +7,21 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from klrepro.data.models import PreparedModel
-from klrepro.data.problems import read_splits
-from klrepro.data.study_model import prepare_study_model
 from klrepro.evaluate.answering import Evaluation, TooLongError, answer_problems
-from klrepro.files import digest_of_value
-from klrepro.hardware import detect_machine
-from klrepro.leases import lease_any
-from klrepro.paths import Folders
-from klrepro.recipe.plan import Plan, Run, data_folder
+from klrepro.machine.hardware import detect_machine
+from klrepro.machine.leases import lease_any
+from klrepro.machine.processes import die_with_parent
+from klrepro.models.prepare import PreparedModel
+from klrepro.plan.runs import Plan, Run, data_folder
 from klrepro.record.answers import Answer
 from klrepro.record.evaluations import BASELINE, Note, StoredEvaluation, export_name
+from klrepro.record.scratch import Scratch
 from klrepro.record.store import RunRecord
-from klrepro.terminal import say
-from klrepro.train.processes import die_with_parent
-from klrepro.train.scratch import Scratch
+from klrepro.record.study_model import prepare_study_model
+from klrepro.tasks.problems import read_splits
+from klrepro.util.digests import digest_of_value
+from klrepro.util.paths import Folders
+from klrepro.util.terminal import say
 
 MAX_BASELINE_SHOTS = 4
 

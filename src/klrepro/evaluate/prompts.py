@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from klrepro.data.models import prompt_token_ids
-from klrepro.data.problems import Problem
+from klrepro.models.tokenizer import prompt_token_ids
+from klrepro.tasks.problems import Problem
 
 NEXT_QUESTION = "\nQuestion:"
 

@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from klrepro.errors import InputError, unknown_name
-from klrepro.files import parse_yaml, read_yaml
-from klrepro.paths import WORKFLOW_ROOT
 from klrepro.recipe.schema import Recipe, Study, Variant
+from klrepro.util.errors import InputError, unknown_name
+from klrepro.util.paths import WORKFLOW_ROOT
+from klrepro.util.yaml_text import parse_yaml, read_yaml
 
 RECIPES = WORKFLOW_ROOT / "recipes"
 STUDY_KEYS = ("arms", "seeds", "first_seed", "base")

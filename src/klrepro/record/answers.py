@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from klrepro.errors import InputError, KlreproError, brief
-from klrepro.files import write_atomically
 from klrepro.record.documents import parse_lines
+from klrepro.util.errors import InputError, KlreproError, brief
+from klrepro.util.files import write_atomically
 
 _FIELDS = ("id", "gold", "output", "finish_reason")
 

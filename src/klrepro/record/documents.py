@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from klrepro.errors import InputError
-from klrepro.files import read_json
 from klrepro.record import FORMAT
+from klrepro.util.errors import InputError
+from klrepro.util.files import read_json
 
 _Document = TypeVar("_Document", bound=BaseModel)
 

@@ -6,11 +6,12 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from klrepro.errors import KlreproError
-from klrepro.files import digest_of_file, write_json
 from klrepro.record import FORMAT
 from klrepro.record.answers import Answer, read_answers, write_answers
 from klrepro.record.documents import read_document
+from klrepro.util.digests import digest_of_file
+from klrepro.util.errors import KlreproError
+from klrepro.util.files import write_json
 
 BASELINE = "few-shot"
 

@@ -1,10 +1,16 @@
 """What a run's events add up to. A resume and the analysis both read a run's state from here, and nowhere else."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import pairwise
 from typing import Any
+
+REFERENCE_KL = "actor/reward_kl_penalty"
+PPO_KL = "actor/ppo_kl"
+UPDATE_SECONDS = "timing_s/update_actor"
+SAMPLES = "training/samples"
+SAVE_SECONDS = "timing_s/save_checkpoint"
 
 Line = dict[str, Any]
 
@@ -54,3 +60,7 @@ class History:
         times = [(event["event"], datetime.fromisoformat(event["time"])) for event in self.events]
         gaps = pairwise(times)
         return sum((now - before).total_seconds() for (_, before), (kind, now) in gaps if kind not in LAUNCHES)
+
+
+def series(lines: Sequence[Line], name: str) -> list[float]:
+    return [float(line[name]) for line in lines if name in line]

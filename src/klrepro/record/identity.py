@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from klrepro.files import digest_of_value
-from klrepro.paths import run_folder
 from klrepro.recipe.load import flatten
 from klrepro.record.history import History
 from klrepro.record.manifest import Manifest
+from klrepro.util.digests import digest_of_value
+from klrepro.util.paths import run_folder
 
 _SEED_KEYS = ("data.seed", "actor_rollout_ref.actor.data_loader_seed", "critic.data_loader_seed")
 _STARTED_AS = ("run_id", "arm", "seed", "protocol_hash")

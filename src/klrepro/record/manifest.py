@@ -4,8 +4,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from klrepro.files import digest_of_value
 from klrepro.record import FORMAT
+from klrepro.util.digests import digest_of_value
 
 
 class Source(BaseModel):

@@ -6,9 +6,9 @@ import platform
 import subprocess
 from typing import Any
 
-from klrepro.hardware import Machine, processor_name
-from klrepro.paths import PACKAGE, WORKFLOW_ROOT
+from klrepro.machine.hardware import Machine, processor_name
 from klrepro.recipe.schema import Hardware
+from klrepro.util.paths import PACKAGE, WORKFLOW_ROOT
 
 _PACKAGES = ("klrepro", "verl", "torch", "transformers", "ray", "vllm", "flash-attn", "datasets", "snakemake")
 

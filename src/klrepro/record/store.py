@@ -8,14 +8,15 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from klrepro.errors import InputError
-from klrepro.files import append_lines, digest_of_file, write_atomically, write_json
-from klrepro.paths import run_folder
 from klrepro.record.answers import Answer, read_answers, write_answers
 from klrepro.record.documents import parse_lines, read_document
 from klrepro.record.history import PATH_EVENTS, History, surviving
 from klrepro.record.identity import identity_faults
 from klrepro.record.manifest import Manifest
+from klrepro.util.digests import digest_of_file
+from klrepro.util.errors import InputError
+from klrepro.util.files import append_lines, write_atomically, write_json
+from klrepro.util.paths import run_folder
 
 METRICS = "metrics.jsonl"
 EVENTS = "events.jsonl"

@@ -5,14 +5,14 @@ from functools import partial
 from matplotlib.axes import Axes
 from matplotlib.ticker import EngFormatter
 
-from klrepro.analysis.results import SCORES, Score
-from klrepro.analysis.scope import why_out_of_scope
 from klrepro.analysis.study import Study
 from klrepro.analysis.summary import Summary
+from klrepro.analysis.verdicts import why_out_of_scope
 from klrepro.recipe.schema import MINI_MODEL
+from klrepro.record.scores import SCORES, Score
 from klrepro.report.drawing import COLOURS, GREY, Style, count_axis, named_rows, percent_axis, say_empty, styles_for
 from klrepro.report.parts import Chart
-from klrepro.terminal import printable
+from klrepro.util.terminal import printable
 
 
 def arm_styles(study: Study) -> dict[str, Style]:

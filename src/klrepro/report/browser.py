@@ -9,7 +9,7 @@ from typing import Any
 
 from klrepro.analysis.results import RunResult
 from klrepro.analysis.study import Study
-from klrepro.data.golds import golds_of
+from klrepro.record.golds import golds_of
 
 BUDGET_BYTES = 20_000_000
 _HEAD, _TAIL = 3000, 1000

@@ -6,12 +6,13 @@ from collections.abc import Callable
 from typing import Any
 
 from klrepro.analysis.study import Study
-from klrepro.files import parse_yaml, read_text, read_yaml
-from klrepro.paths import WORKFLOW_ROOT
 from klrepro.recipe.load import RECIPES, flatten
 from klrepro.record.manifest import Manifest
 from klrepro.report.parts import Section, Table
-from klrepro.terminal import duration
+from klrepro.util.paths import WORKFLOW_ROOT
+from klrepro.util.terminal import duration
+from klrepro.util.text import read_text
+from klrepro.util.yaml_text import parse_yaml, read_yaml
 
 _PUBLISHED = WORKFLOW_ROOT / "eval/published.yaml"
 

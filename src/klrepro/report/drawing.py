@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator, PercentFormatter
 
 from klrepro.report.parts import Chart
-from klrepro.terminal import printable
+from klrepro.util.terminal import printable
 
 # Okabe and Ito's colours. Each arm also has its own line and marker, so that arms stay apart in grey too.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#F0E442")

@@ -2,7 +2,7 @@
 
 import re
 
-from klrepro.terminal import printable
+from klrepro.util.terminal import printable
 
 # Markup, maths, and what a code host turns into a link. An underscore inside a word is none of these.
 _MARKDOWN_SYNTAX = re.compile(r"[\\`*\[\]<>|&~#$@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.")

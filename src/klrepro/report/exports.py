@@ -3,8 +3,8 @@
 import csv
 import io
 
-from klrepro.analysis.results import SCORES
 from klrepro.analysis.study import Study
+from klrepro.record.scores import SCORES
 from klrepro.report.escaping import csv_text, latex_text, one_line
 from klrepro.report.result_sections import main_table
 

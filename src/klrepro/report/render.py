@@ -10,13 +10,16 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined, select_autoes
 
 from klrepro.analysis.study import Study, analyse
 from klrepro.analysis.summary import SUMMARY, Summary, find_reference, summarise
-from klrepro.files import write_atomically, write_json
+from klrepro.record.scores import SCORES
 from klrepro.report.browser import Browser, build_browser
 from klrepro.report.content import build_report
 from klrepro.report.drawing import render_chart
 from klrepro.report.escaping import markdown_text, one_line
 from klrepro.report.exports import main_table_as_csv, main_table_as_latex
 from klrepro.report.parts import Report, Section
+from klrepro.util.errors import InputError, unknown_name
+from klrepro.util.files import write_atomically, write_json
+from klrepro.util.terminal import table
 
 HTML = "report.html"
 
@@ -49,6 +52,14 @@ def write_reports(study_folder: Path, questions: Mapping[str, str] | None = None
     return summary
 
 
+def write_figure(study_folder: Path, path: Path) -> None:
+    study = analyse(study_folder)
+    charts = {chart.name: chart for chart in build_report(study, find_reference(study, study_folder)).charts}
+    if path.stem not in charts:
+        raise InputError(unknown_name("figure", path.stem, charts))
+    write_atomically(path, render_chart(charts[path.stem])[path.suffix[1:]])
+
+
 def text_files(study: Study, report: Report) -> dict[str, str]:
     return {
         "report.md": _TEMPLATES.get_template("report.md.j2").render(report=report),
@@ -75,12 +86,11 @@ def section_as_markdown(section: Section) -> str:
 
 
 def headline(summary: Summary) -> str:
-    lines = ["", "Test accuracy, before and after training:"] * bool(summary["arms"])
-    width = max((len(arm["arm"]) for arm in summary["arms"]), default=0)
+    rows = []
     for arm in summary["arms"]:
         first, last = arm["epochs"][0], arm["epochs"][-1]
-        changes = [f"{score} {first[score]:.1%} to {last[score]:.1%}" for score in ("strict", "lenient")]
-        lines.append("  ".join(["", f"{arm['arm']:{width}}", *changes]))
+        rows.append([arm["arm"], *(f"{score} {first[score]:.1%} to {last[score]:.1%}" for score in SCORES)])
+    lines = ["", "Test accuracy, before and after training:", table(("Arm", "Strict", "Lenient"), rows)] * bool(rows)
     shown = [claim for claim in summary["claims"] if claim["id"] == "accuracy" or claim["verdict"] != "not tested"]
     return "\n".join(
         [*lines, *(f"The claim '{claim['id']}': {claim['verdict']}. {claim['reason']}" for claim in shown)]

@@ -10,8 +10,9 @@ from klrepro.analysis.summary import Summary
 from klrepro.analysis.verdicts import Claim
 from klrepro.report.accuracy_charts import by_cost, by_epoch, gains_chart
 from klrepro.report.method import describe_decoding, describe_reward, describe_sampling
-from klrepro.report.parts import Section, Table, number, percent, points
+from klrepro.report.parts import Section, Table
 from klrepro.report.sweeps import collapse_table
+from klrepro.util.numbers import number, percent, points
 
 
 def verdicts(study: Study, claims: Sequence[Claim]) -> Section:

@@ -13,7 +13,8 @@ from klrepro.analysis.results import RunResult
 from klrepro.analysis.study import Study
 from klrepro.report.accuracy_charts import arm_styles
 from klrepro.report.drawing import Style, named_rows, percent_axis, say_empty, styles_for
-from klrepro.report.parts import Chart, Section, Table, number
+from klrepro.report.parts import Chart, Section, Table
+from klrepro.util.numbers import number
 
 
 @dataclass(frozen=True)

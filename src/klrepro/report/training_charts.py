@@ -8,10 +8,9 @@ from statistics import fmean
 
 from matplotlib.axes import Axes
 
-from klrepro.analysis.health import REFERENCE_KL
 from klrepro.analysis.results import RunResult
 from klrepro.analysis.study import Study
-from klrepro.record.history import Line
+from klrepro.record.history import REFERENCE_KL, Line
 from klrepro.report.accuracy_charts import arm_styles
 from klrepro.report.drawing import COLOURS, GREY, Style, count_axis, log_axis, named_rows, say_empty
 from klrepro.report.parts import Chart

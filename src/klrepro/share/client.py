@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from klrepro.errors import InputError
+from klrepro.util.errors import InputError
 
 HOW_TO_LOG_IN = "Log in with `wandb login` (in a checkout, `./run wandb login`), or set WANDB_API_KEY."
 

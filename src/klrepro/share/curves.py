@@ -7,12 +7,13 @@ trail training by up to a checkpoint, and the newest figures go to the run's sum
 from collections.abc import Iterator
 from typing import Any
 
-from klrepro.analysis.health import REFERENCE_KL
-from klrepro.analysis.results import FALLBACK_SUFFIX, Scored
-from klrepro.data.problems import EVALUATED_SPLITS
-from klrepro.paths import study_folder
+from klrepro.analysis.results import FALLBACK_SUFFIX
+from klrepro.record.history import REFERENCE_KL
+from klrepro.record.scores import Scored
 from klrepro.record.store import RunRecord
 from klrepro.share.client import Target, open_run
+from klrepro.tasks.problems import EVALUATED_SPLITS
+from klrepro.util.paths import study_folder
 
 _NOT_FINITE = ("nan", "inf", "-inf")
 

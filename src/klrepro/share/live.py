@@ -14,11 +14,18 @@ import psutil
 
 from klrepro.record.store import RunRecord
 from klrepro.share.client import Target, import_wandb
+from klrepro.train.supervisor.run import Watcher
 
 _POLL_SECONDS = 5
 _RETRY_SECONDS = 60
 _PARTING_SECONDS = 30
 _PARTING_SECONDS_AFTER_A_FAILURE = 5
+
+
+def live_watcher(target: Target | None) -> Watcher | None:
+    if target is None:
+        return None
+    return lambda record, scratch, tell: logging_live(record, target, scratch.folder / "wandb", tell)
 
 
 @contextlib.contextmanager

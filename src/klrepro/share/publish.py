@@ -12,14 +12,15 @@ from typing import Any
 from klrepro.analysis.results import RunResult
 from klrepro.analysis.study import Study, analyse
 from klrepro.analysis.summary import SUMMARY, summarise
-from klrepro.errors import InputError, KlreproError, brief
-from klrepro.files import digest_of_value, write_json
-from klrepro.paths import study_folder
 from klrepro.report.browser import answer_rows
 from klrepro.share.client import HOW_TO_LOG_IN, Target, import_wandb, open_run, require_login
 from klrepro.share.curves import open_record, send_news
 from klrepro.share.wandb_report import build_wandb_report, default_title
-from klrepro.terminal import say
+from klrepro.util.digests import digest_of_value
+from klrepro.util.errors import InputError, KlreproError, brief
+from klrepro.util.files import write_json
+from klrepro.util.paths import study_folder
+from klrepro.util.terminal import say
 
 _MAX_TABLE_ROWS = 10_000  # W&B cuts a longer table without a word
 _MAX_TITLE = 128

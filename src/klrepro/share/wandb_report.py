@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from klrepro.analysis.health import REFERENCE_KL
 from klrepro.analysis.study import Study
-from klrepro.files import digest_of_value
-from klrepro.paths import study_folder
+from klrepro.record.history import REFERENCE_KL
 from klrepro.report.content import build_report
 from klrepro.report.escaping import markdown_text, one_line
 from klrepro.report.render import section_as_markdown
+from klrepro.util.digests import digest_of_value
+from klrepro.util.paths import study_folder
 
 # These quote the user's own settings, which may hold paths.
 _KEPT_LOCAL = ("Departures from the post", "Provenance")

@@ -1,1 +1,1 @@
-"""Training with verl's own trainer. `supervisor` has `launcher` start `driver`, which starts Ray."""
+"""Training with verl's own trainer. `supervisor` looks after a run from outside, and `runtime` runs inside verl."""

@@ -6,10 +6,10 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from klrepro.data.golds import gold_digest
 from klrepro.record.answers import Answer, answers_in, read_answer_rows
+from klrepro.record.golds import gold_digest
 from klrepro.record.store import EVENTS
-from klrepro.scoring.strict import strict_score
+from klrepro.tasks.strict import strict_score
 
 
 def answer_faults(path: Path, golds: Mapping[str, str], logged: float | None = None) -> Iterator[str]:

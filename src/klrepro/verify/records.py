@@ -5,17 +5,17 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from klrepro.analysis.summary import Summary
-from klrepro.data.golds import golds_of
-from klrepro.data.problems import EVALUATED_SPLITS, SPLITS
-from klrepro.errors import KlreproError, brief
-from klrepro.files import digest_of_value
-from klrepro.paths import run_folder
 from klrepro.record.evaluations import StoredEvaluation, find_evaluations
+from klrepro.record.golds import golds_of
 from klrepro.record.history import History
 from klrepro.record.identity import identity_faults, start_faults
 from klrepro.record.manifest import Manifest
-from klrepro.record.roster import ROSTER, read_roster
+from klrepro.record.planned_runs import STUDY_FILE, read_planned_runs
 from klrepro.record.store import EVENTS, MANIFEST, METRICS, RunRecord, list_records
+from klrepro.tasks.problems import EVALUATED_SPLITS, SPLITS
+from klrepro.util.digests import digest_of_value
+from klrepro.util.errors import KlreproError, brief
+from klrepro.util.paths import run_folder
 from klrepro.verify.answers import answer_faults
 
 # What reading an edited value can raise, where a check did not foresee the edit.
@@ -52,12 +52,12 @@ def _guarded(place: Path, faults: Iterator[str]) -> Iterator[str]:
 
 
 def _missing_runs(folder: Path, summary: Summary) -> Iterator[str]:
-    if not (folder / ROSTER).exists():
-        yield f"{folder / ROSTER} is missing."
+    if not (folder / STUDY_FILE).exists():
+        yield f"{folder / STUDY_FILE} is missing."
     reported, not_started = (
         [(run["arm"], run["seed"]) for run in summary.get(key, [])] for key in ("runs", "not_started")
     )
-    for arm, seed in dict.fromkeys([*read_roster(folder).runs, *reported]):
+    for arm, seed in dict.fromkeys([*read_planned_runs(folder).runs, *reported]):
         if not RunRecord(folder / run_folder(arm, seed)).exists() and (arm, seed) not in not_started:
             yield f"{folder / run_folder(arm, seed) / MANIFEST} is missing, so the run {arm}, seed {seed} is."
 

@@ -1,10 +1,12 @@
-"""The stored reports and tables against the recomputed ones. The pictures are not compared."""
+"""What the stored reports and tables say, against the recomputed ones. Layout, styles and pictures may differ."""
 
+import csv
 import difflib
 import html
 import re
 import zlib
 from collections.abc import Iterator
+from html.parser import HTMLParser
 from pathlib import Path
 
 from klrepro.analysis.study import Study
@@ -13,11 +15,14 @@ from klrepro.analysis.verdicts import judge_claims
 from klrepro.report.browser import answer_rows, unpack
 from klrepro.report.content import build_report
 from klrepro.report.render import HTML, as_html, text_files
+from klrepro.util.text import decode_text
 from klrepro.verify.versions import ReportVersion
 
-_PICTURE = re.compile(r"(?<=data:image/png;base64,)[A-Za-z0-9+/=]+")
 _BROWSER = re.compile(r"<h2>Answers</h2>\n.*</script>\n", re.DOTALL)
 _CHUNK = re.compile(r'data-arm="([^"]*)" data-seed="(\d+)" data-epoch="(\d+)">([^<]*)<')
+
+_Content = list[tuple[int, str]]
+"""Pieces of text, each with the number of its line."""
 
 
 def report_faults(
@@ -29,29 +34,49 @@ def report_faults(
         if not path.exists():
             yield f"{path} is missing."
             continue
-        stored = path.read_text(encoding="utf-8", errors="replace")
+        stored = decode_text(path.read_bytes(), path, errors="replace").replace("\r\n", "\n")
         if name == HTML:
             yield from _browser_faults(path, stored, study)
-            stored = _PICTURE.sub("", _BROWSER.sub("", stored))
-        if earlier:
-            stored, computed = _without_changes(stored, earlier), _without_changes(computed, earlier)
-        yield from _line_faults(path, stored.splitlines(), computed.splitlines())
+            stored = _BROWSER.sub("", stored)
+        yield from _differences(path, *(_without_changes(_content(name, text), earlier) for text in (stored, computed)))
 
 
-def _without_changes(text: str, version: ReportVersion) -> str:
-    """Lines are emptied and not removed, so that a fault keeps its line number."""
-    sections, paragraphs = "|".join(version.changed_sections), "|".join(version.changed_paragraphs)
-    changed = rf"^(## |<h2>)({sections})(</h2>)?$(\n(?!## |<h2>).*)*|^(<p>)?({paragraphs}).*"
-    return re.sub(changed, lambda found: "\n" * found[0].count("\n"), text, flags=re.MULTILINE)
+class _PageText(HTMLParser):
+    def __init__(self, page: str) -> None:
+        super().__init__()
+        self.pieces: _Content = []
+        self.feed(page)
+        self.close()
+
+    def handle_data(self, data: str) -> None:
+        if data.strip() and self.cdata_elem not in ("style", "script"):
+            self.pieces.append((self.getpos()[0], "## " * (self.lasttag == "h2") + data))
 
 
-def _line_faults(path: Path, stored: list[str], computed: list[str]) -> Iterator[str]:
-    for kind, start, end, new_start, new_end in difflib.SequenceMatcher(None, stored, computed, False).get_opcodes():
+def _content(name: str, text: str) -> _Content:
+    pieces = _PageText(text).pieces if name == HTML else list(enumerate(text.splitlines(), 1))
+    if name.endswith(".csv"):
+        pieces = [(number, str(cells)) for number, line in pieces for cells in csv.reader([line]) if cells]
+    return [(number, " ".join(piece.split())) for number, piece in pieces if piece.strip()]
+
+
+def _without_changes(content: _Content, version: ReportVersion | None) -> _Content:
+    kept, section = [], ""
+    for number, piece in content:
+        section = piece.removeprefix("## ") if piece.startswith("## ") else section
+        if not (version and (section in version.changed_sections or piece.startswith(version.changed_paragraphs))):
+            kept.append((number, piece))
+    return kept
+
+
+def _differences(path: Path, stored: _Content, computed: _Content) -> Iterator[str]:
+    old, new = ([piece for _, piece in content] for content in (stored, computed))
+    for kind, start, end, new_start, new_end in difflib.SequenceMatcher(None, old, new, False).get_opcodes():
         if kind != "equal":
-            has, should = " ".join(stored[start:end]), " ".join(computed[new_start:new_end])
+            has, should = " ".join(old[start:end]), " ".join(new[new_start:new_end])
             first = next((place for place, (a, b) in enumerate(zip(has, should, strict=False)) if a != b), 0)
-            window = slice(max(0, first - 30), first + 50)
-            yield f"{path}, line {start + 1}: it has {has[window]!r} where the records give {should[window]!r}."
+            window, line = slice(max(0, first - 30), first + 50), stored[min(start, len(old) - 1)][0] if old else 1
+            yield f"{path}, line {line}: it has {has[window]!r} where the records give {should[window]!r}."
 
 
 def _browser_faults(path: Path, page: str, study: Study) -> Iterator[str]:

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from klrepro.analysis.protocol import find_protocol
 from klrepro.analysis.study import Study, analyse
 from klrepro.analysis.summary import REPORT_VERSION, SUMMARY, Summary, summarise
-from klrepro.errors import KlreproError, brief
-from klrepro.files import read_json
-from klrepro.record.roster import find_studies
+from klrepro.protocol.rules import find_protocol
+from klrepro.record.planned_runs import find_studies
 from klrepro.record.store import MANIFEST
-from klrepro.scoring import SCORER_VERSION
+from klrepro.tasks import SCORER_VERSION
+from klrepro.util.errors import KlreproError, brief
+from klrepro.util.files import read_json
 from klrepro.verify.records import MALFORMED, record_faults
 from klrepro.verify.reports import report_faults
 from klrepro.verify.summary import differences
@@ -20,7 +20,7 @@ from klrepro.verify.versions import EARLIER_REPORTS
 LIMITS = (
     "This shows that the results follow from the stored answers. It cannot show that the named model gave those "
     "answers, that no run was discarded unseen, or that a record was not rewritten together with its checksums. "
-    "The figures' pictures are not compared."
+    "Of the reports, the text is compared, and not the pictures, styles or scripts."
 )
 FAILURE = "The check failed: do not rely on results that are NOT VERIFIED."
 _MAX_SHOWN = 40

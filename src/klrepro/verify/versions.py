@@ -4,10 +4,10 @@ import copy
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from klrepro.analysis.power import smallest_detectable
 from klrepro.analysis.study import Study
 from klrepro.analysis.summary import Summary
 from klrepro.analysis.verdicts import Claim
+from klrepro.protocol.power import smallest_detectable
 
 ADDED_KEYS = ("mean_reward", "mean_reference_kl", "caveats")
 

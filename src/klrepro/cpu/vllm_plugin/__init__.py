@@ -5,12 +5,7 @@ vLLM imports this module in each of its processes, on GPUs too, so it imports li
 
 import os
 
-DEVICE_GB = "KLREPRO_VLLM_CPU_GB"
-
-
-def cpu_variables(device_gb: float) -> dict[str, str]:
-    """They turn the plug-in on. vLLM takes its memory share of `device_gb`, as it would of a GPU."""
-    return {DEVICE_GB: str(device_gb), "TORCH_COMPILE_DISABLE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+from klrepro.generation.vllm_on_cpu import DEVICE_GB
 
 
 def platform_class() -> str | None:

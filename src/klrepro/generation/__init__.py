@@ -1,0 +1,1 @@
+"""Generation outside verl: one interface over vLLM and the CPU decoder."""

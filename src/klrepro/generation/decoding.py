@@ -1,0 +1,89 @@
+"""Batched generation with a transformers model.
+
+It differs from `generate` in three ways: a prompt is read once for all its samples, finished rows leave the batch,
+and each row has its own random stream, so an answer does not depend on which other requests arrived with it.
+"""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import TopKLogitsWarper, TopPLogitsWarper
+
+from klrepro.generation.kv_cache import preallocated_cache
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_tokens: int
+    stop_token_ids: Collection[int]
+    temperature: float = 0.0  # 0 is greedy
+    top_k: int = -1
+    top_p: float = 1.0
+
+
+@dataclass
+class Completion:
+    """As in vLLM, the stop token is the last of the tokens."""
+
+    token_ids: list[int] = field(default_factory=list)
+    log_probs: list[float] = field(default_factory=list)
+
+
+@torch.inference_mode()
+def decode(
+    model: Any, prompts: Sequence[Sequence[int]], sampling: Sampling, seeds: Sequence[Sequence[int]] | None = None
+) -> list[Completion]:
+    width, distinct = max(map(len, prompts)), list(dict.fromkeys(map(tuple, prompts)))
+    tokens = torch.tensor([[0] * (width - len(prompt)) + list(prompt) for prompt in distinct])
+    mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in distinct])
+    positions = (mask.cumsum(-1) - 1).clamp(min=0)
+    streams = [np.random.default_rng(seed) for seed in seeds or [[row] for row in range(len(prompts))]]
+    completions = [Completion() for _ in prompts]
+    rows, cache = list(range(len(prompts))), preallocated_cache(model, width + sampling.max_tokens)
+
+    for _ in range(sampling.max_tokens):
+        output = model(
+            tokens, attention_mask=mask, position_ids=positions, past_key_values=cache, use_cache=True, logits_to_keep=1
+        )
+        log_probs = _log_probs(output.logits[:, -1].float(), sampling)
+        if len(log_probs) < len(rows):  # only after the prompts, each of which was read once for all its samples
+            copies = torch.tensor([distinct.index(tuple(prompt)) for prompt in prompts])
+            cache.batch_select_indices(copies)
+            log_probs, mask, positions = log_probs[copies], mask[copies], positions[copies]
+        chosen = _draw(log_probs, [streams[row] for row in rows]) if sampling.temperature else log_probs.argmax(-1)
+        chosen_log_probs = log_probs.gather(-1, chosen[:, None])[:, 0]
+
+        going_on = []
+        for place, (token, log_prob) in enumerate(zip(chosen.tolist(), chosen_log_probs.tolist(), strict=True)):
+            completions[rows[place]].token_ids.append(token)
+            completions[rows[place]].log_probs.append(log_prob)
+            if token not in sampling.stop_token_ids:
+                going_on.append(place)
+        if not going_on:
+            break
+        if len(going_on) < len(rows):
+            cache.batch_select_indices(torch.tensor(going_on))
+            rows = [rows[place] for place in going_on]
+        tokens, positions = chosen[going_on, None], positions[going_on, -1:] + 1
+        mask = torch.nn.functional.pad(mask[going_on], (0, 1), value=1)
+    return completions
+
+
+def _log_probs(logits: torch.Tensor, sampling: Sampling) -> torch.Tensor:
+    if sampling.temperature:
+        logits = logits / sampling.temperature
+        if sampling.top_k > 0:
+            logits = TopKLogitsWarper(sampling.top_k)(None, logits)
+        if sampling.top_p < 1:
+            logits = TopPLogitsWarper(sampling.top_p)(None, logits)
+    return logits.log_softmax(-1)
+
+
+def _draw(log_probs: torch.Tensor, streams: Sequence[np.random.Generator]) -> torch.Tensor:
+    cumulative = log_probs.double().exp().cumsum(-1)
+    thresholds = torch.tensor([[stream.random()] for stream in streams], dtype=torch.float64) * cumulative[:, -1:]
+    # The clamp matters only when weights have become NaN: the run then gets nonsense, as on a GPU, and not a crash.
+    return torch.searchsorted(cumulative, thresholds, right=True)[:, 0].clamp(max=log_probs.shape[-1] - 1)

@@ -1,0 +1,92 @@
+"""Greedy generation: by vLLM, or on the CPU by our own decoder. Both return tokens, with the stop token last."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from klrepro.generation.vllm_on_cpu import cpu_variables
+from klrepro.machine.hardware import detect_machine
+from klrepro.util.errors import InputError, KlreproError, brief
+
+Tokens = list[int]
+
+_VLLM_ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_LOGGING_LEVEL": "ERROR",
+    "VLLM_LOGGING_STREAM": "ext://sys.stderr",  # standard output is for --json
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",  # the warm-up would compile it, which takes the CUDA toolkit
+    # In this process, a failure keeps its cause, and a kill leaves no engine behind.
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
+_ON_THE_CPU = {"gpu_memory_utilization": 0.6, "max_num_seqs": 64, "max_num_batched_tokens": 2048}
+
+
+class TransformersEngine:
+    name = "transformers"
+    batch_size = 32
+
+    def __init__(self, folder: Path, max_tokens: int, stop_ids: Sequence[int]) -> None:
+        import torch
+        import transformers
+
+        from klrepro.generation.decoding import Sampling
+        from klrepro.generation.kv_cache import GROUPED_ATTENTION
+
+        transformers.logging.disable_progress_bar()
+        try:
+            self._model = transformers.AutoModelForCausalLM.from_pretrained(
+                folder, dtype=torch.float32, attn_implementation=GROUPED_ATTENTION
+            ).eval()
+        except Exception as error:  # transformers raises whatever its parsers do
+            raise InputError(f"Could not load the model in {folder} ({brief(error)})") from error
+        self._sampling = Sampling(max_tokens, stop_ids)
+
+    def generate(self, prompts: Sequence[Tokens]) -> list[Tokens]:
+        from klrepro.generation.decoding import decode
+
+        return [completion.token_ids for completion in decode(self._model, prompts, self._sampling)]
+
+
+def set_vllm_environment(gpu: str | None) -> None:
+    """CUDA reads its cards once, at the first call that any library makes."""
+    os.environ.update(_VLLM_ENVIRONMENT, CUDA_VISIBLE_DEVICES=gpu or "-1")
+    if not gpu:
+        os.environ.update(cpu_variables(detect_machine().memory_gb))
+
+
+class VllmEngine:
+    name = "vllm"
+    batch_size = 512
+
+    def __init__(
+        self,
+        folder: Path,
+        max_tokens: int,
+        stop_ids: Sequence[int],
+        longest_prompt: int,
+        gpu: str | None,
+        dtype: str | None = None,
+    ) -> None:
+        """Without a `gpu` it runs on the CPU. Either way the process stays vLLM's: it cannot be undone."""
+        set_vllm_environment(gpu)
+        import vllm
+
+        try:
+            self._model = vllm.LLM(
+                str(folder),
+                dtype=dtype or ("auto" if gpu else "float32"),
+                max_model_len=longest_prompt + max_tokens,
+                generation_config="vllm",  # a repetition penalty in the model's own would change greedy answers
+                use_tqdm_on_load=False,
+                **({} if gpu else _ON_THE_CPU),
+            )
+        except Exception as error:  # vLLM raises whatever its loaders do
+            raise KlreproError(f"vLLM could not start. {brief(error)}") from error
+        self._sampling = vllm.SamplingParams(temperature=0, max_tokens=max_tokens, stop_token_ids=list(stop_ids))
+
+    def generate(self, prompts: Sequence[Tokens]) -> list[Tokens]:
+        requests = self._model.generate([{"prompt_token_ids": ids} for ids in prompts], self._sampling, use_tqdm=False)
+        return [list(request.outputs[0].token_ids) for request in requests]

@@ -1,0 +1,1 @@
+"""GPUs, memory, processes and the software that is installed."""

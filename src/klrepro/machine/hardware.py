@@ -1,0 +1,72 @@
+"""What this machine has, and whether a recipe fits it."""
+
+import os
+import platform
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from klrepro.machine.nvml import Gpu, find_gpus
+from klrepro.recipe.schema import Hardware
+
+HOW_TO_STAY_ON_THE_CPU = "To use the CPU, put CUDA_VISIBLE_DEVICES= before the command."
+
+_MIN_COMPUTE_CAPABILITY = 8.0  # flash-attn 2 and bfloat16 need Ampere or newer
+_CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+
+
+@dataclass(frozen=True)
+class Machine:
+    gpus: tuple[Gpu, ...]
+    cores: int
+    memory_gb: float
+    gpu_fault: str | None = None
+    """Why a GPU that seems to be there cannot be used."""
+
+    def describe(self) -> str:
+        kinds = [f"{gpu.name} ({gpu.memory_gb:.0f} GB)" for gpu in self.gpus]
+        gpus = " and ".join(f"{kinds.count(kind)} x {kind}" for kind in dict.fromkeys(kinds))
+        rest = f"{self.cores} cores and {self.memory_gb:.0f} GB of memory"
+        if self.gpu_fault:
+            return f"{gpus or 'no usable GPU'}, {rest}. {self.gpu_fault.removesuffix('.')}"
+        return f"{gpus or 'no GPU'}, {rest}"
+
+    def able_gpus(self, needs: Hardware) -> list[Gpu]:
+        recent = [gpu for gpu in self.gpus if gpu.compute_capability >= _MIN_COMPUTE_CAPABILITY]
+        return [gpu for gpu in recent if needs.device == "cuda" and gpu.memory_gb >= needs.gpu_memory_gb]
+
+    def gpus_for(self, needs: Hardware) -> list[Gpu]:
+        """The cards that a run would take on an idle machine; too few if it does not fit."""
+        return self.able_gpus(needs)[: needs.ranks_per_node]
+
+    def fits(self, needs: Hardware) -> bool:
+        has_devices = needs.device == "cpu" or len(self.gpus_for(needs)) == needs.ranks_per_node
+        return has_devices and self.memory_gb >= needs.host_memory_gb
+
+    def runs_at_once(self, needs: Hardware) -> int:
+        """A run on the CPU takes every core, and one on a cluster the whole cluster."""
+        if needs.device == "cpu" or needs.nodes > 1:
+            return 1
+        by_memory = int(self.memory_gb // max(needs.host_memory_gb, 1))
+        return max(1, min(len(self.able_gpus(needs)) // needs.ranks, by_memory))
+
+
+def describe_needs(needs: Hardware) -> str:
+    count, where = needs.ranks_per_node, f" on each of {needs.nodes} nodes" * (needs.nodes > 1)
+    gpus = f"{count} GPU{'s' * (count > 1)} of {needs.gpu_memory_gb:g} GB (Ampere or newer)"
+    return f"{'a CPU' if needs.device == 'cpu' else gpus} and {needs.host_memory_gb:g} GB of memory{where}"
+
+
+def detect_machine() -> Machine:
+    limits = [path.read_text().strip() for path in _CONTAINER_LIMITS if path.exists()]
+    memory = min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdigit())])
+    gpus, fault = find_gpus()
+    return Machine(gpus, len(os.sched_getaffinity(0)), memory / 1e9, fault)
+
+
+def processor_name() -> str:
+    for line in Path("/proc/cpuinfo").read_text().splitlines():
+        if line.startswith("model name"):
+            return line.partition(":")[2].strip()
+    return platform.machine()

@@ -1,0 +1,1 @@
+"""Hub and local models, and the miniature's starting model."""

@@ -1,0 +1,77 @@
+"""Gets a starting model onto the disk, and learns from it what a run needs to know."""
+
+import os
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from klrepro.recipe.schema import MINI_MODEL, Model
+from klrepro.util.digests import digest_of_file, digest_of_value
+from klrepro.util.errors import InputError, brief
+from klrepro.util.locks import locked
+from klrepro.util.paths import PREPARED
+
+_MODEL_FILES = ("*.json", "*.safetensors", "*.txt", "*.jinja", "*.model")
+_HOW_TO_SUPPLY = "Pass model=DIR, where DIR holds the model's config.json, tokenizer and safetensors files."
+
+
+@dataclass(frozen=True)
+class PreparedModel:
+    folder: Path
+    revision: str
+    """The hub's commit, or a digest of the files."""
+
+
+def quiet_hub(progress_bars: bool) -> None:
+    """Before the hub's libraries are imported: no telemetry, and no chatter."""
+    os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_UPDATE_DOWNLOAD_COUNTS="0", TRANSFORMERS_VERBOSITY="error")
+    if not progress_bars:
+        os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+
+
+def prepare_model(model: Model, report: Callable[[str], None]) -> PreparedModel:
+    """Downloads or trains the model unless that has been done."""
+    folder = model.local_folder()
+    if model.name == MINI_MODEL:
+        folder = _mini_model(report)
+    if folder is None:
+        snapshot = _download(model)
+        return PreparedModel(snapshot, snapshot.name)
+    check_folder(folder)
+    digests = {path.name: digest_of_file(path) for pattern in _MODEL_FILES for path in folder.glob(pattern)}
+    return PreparedModel(folder, f"sha256:{digest_of_value(digests)}")
+
+
+def check_folder(folder: Path) -> None:
+    if not folder.is_dir():
+        raise InputError(f"The model folder {folder} does not exist. {_HOW_TO_SUPPLY}")
+    for pattern in ("config.json", "*.safetensors"):
+        if not any(folder.glob(pattern)):
+            raise InputError(f"The model folder {folder} has no {pattern}. {_HOW_TO_SUPPLY}")
+
+
+def _download(model: Model) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        snapshot = Path(snapshot_download(model.name, revision=model.revision, allow_patterns=list(_MODEL_FILES)))
+    except Exception as error:  # the hub's client raises a dozen unrelated types
+        raise InputError(
+            f"Could not download {model.name} at revision {model.revision} ({brief(error)})\n{_HOW_TO_SUPPLY}"
+        ) from error
+    check_folder(snapshot)
+    return snapshot
+
+
+def _mini_model(report: Callable[[str], None]) -> Path:
+    folder = PREPARED.resolve() / "mini-model"
+    with locked(folder.with_suffix(".lock")):  # another command may be training it
+        if not folder.exists():
+            from klrepro.models.mini import train_mini_model
+
+            partial = folder.with_suffix(".partial")
+            shutil.rmtree(partial, ignore_errors=True)
+            train_mini_model(partial, report)
+            partial.rename(folder)
+    return folder

@@ -1,0 +1,66 @@
+"""A plan, for people and for programs."""
+
+from dataclasses import asdict
+from typing import Any
+
+from klrepro.machine.hardware import describe_needs
+from klrepro.plan.estimate import Estimate, one_of_each_arm
+from klrepro.plan.prospects import describe_prospects, find_prospects
+from klrepro.plan.runs import Plan, Run
+from klrepro.plan.verl_config.keys import has_verl
+from klrepro.util.terminal import duration, printable, table
+
+
+def plan_as_object(plan: Plan, estimate: Estimate) -> dict[str, Any]:
+    partial = {} if has_verl() else {"verl": None}  # a part of verl's config must not pass for the whole
+    return {
+        "study": plan.study,
+        "base": plan.base,
+        "not_run": plan.not_run,
+        "runs": [{"arm": run.arm, "seed": run.seed, "steps": run.steps, **run.config, **partial} for run in plan.runs],
+        "estimate": asdict(estimate),
+        "claims": [asdict(prospect) for prospect in find_prospects(plan)],
+    }
+
+
+def plan_as_text(plan: Plan, estimate: Estimate) -> str:
+    recipe, data = plan.recipe, plan.recipe.data
+    sizes = {arm: _size(run) for arm, run in one_of_each_arm(plan.runs).items()}
+    lines = [
+        f"{plan.title}.",
+        f"Model: {recipe.model.name}",
+        f"Problems: {data.name}, {data.train:,} train, {data.dev:,} dev, {data.test:,} test",
+        f"Needs: {describe_needs(recipe.hardware)}",
+        "",
+        table(("Arm", "Seed", "Length"), [(run.arm, f"seed {run.seed}", sizes[run.arm]) for run in plan.runs]),
+        *(f"{arm}  not run: {reason}" for arm, reason in plan.not_run.items()),
+        "",
+        describe_prospects(plan, find_prospects(plan)),
+        "",
+        cost_as_text(estimate),
+        *["verl is not installed, so its own settings were not checked. Cost and scope need none."] * (not has_verl()),
+    ]
+    return printable("\n".join(lines))
+
+
+def cost_as_text(estimate: Estimate) -> str:
+    on_gpus = estimate.gpu_memory_gb != 0
+    wall = "unknown" if estimate.wall_hours is None else duration(estimate.wall_hours * 3600)
+    figures = {
+        "Runs": f"{estimate.runs}, {estimate.at_once} at a time",
+        "Steps": f"{estimate.steps:,}",
+        "GPU-hours" if on_gpus else "CPU rank-hours": _figure(estimate.device_hours),
+        "Wall time": wall,
+        **({"Memory for each GPU": _figure(estimate.gpu_memory_gb, " GB")} if on_gpus else {}),
+        "Disk": _figure(estimate.disk_gb, " GB"),
+    }
+    return " ".join(f"{name}: {figure}." for name, figure in figures.items()) + f"\n{estimate.basis}"
+
+
+def _figure(value: float | None, unit: str = "") -> str:
+    return "unknown" if value is None else f"{value:,.{0 if value >= 10 else 2}f}{unit}"
+
+
+def _size(run: Run) -> str:
+    skips = f"  each epoch skips {run.skipped_each_epoch} problems" if run.skipped_each_epoch else ""
+    return f"{run.epochs} epochs  {run.steps} steps{skips}"

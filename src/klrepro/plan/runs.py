@@ -1,0 +1,168 @@
+"""From a study's name and the user's settings to the list of runs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from klrepro.plan.checks import check_recipe, hardware_obstacle
+from klrepro.plan.dead_settings import check_settings_take_effect
+from klrepro.plan.save_schedule import SaveSchedule
+from klrepro.plan.verl_config.compose import VerlConfig, compose_verl_config, run_length
+from klrepro.plan.verl_config.keys import has_verl
+from klrepro.plan.verl_config.translate import HELPER_COUNTS, PROFILERS, Settings
+from klrepro.recipe.load import differing_keys, flatten, load_recipe, load_study, validate
+from klrepro.recipe.schema import Data, Recipe
+from klrepro.util.errors import HOW_TO_INSTALL_TRAINING, InputError
+from klrepro.util.paths import PREPARED, Folders, run_folder, study_folder
+
+# The section `running`, and what it sets in verl's config.
+_WITHOUT_EFFECT = ("running.", "trainer.logger", "global_profiler.", *PROFILERS, "actor_rollout_ref.rollout.profiler")
+
+
+@dataclass(frozen=True)
+class Run:
+    arm: str
+    seed: int
+    recipe: Recipe
+    changes: list[str]
+    """The keys in which the user's settings depart from the study as it is written."""
+    settings: dict[str, Any]
+    """The user's values for them."""
+
+    @cached_property
+    def verl(self) -> VerlConfig:
+        return self.verl_with({})
+
+    @property
+    def folder(self) -> Path:
+        return run_folder(self.arm, self.seed)
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return run_length(self.recipe, self.verl)[0]
+
+    @property
+    def steps(self) -> int:
+        return run_length(self.recipe, self.verl)[1]
+
+    @property
+    def epochs(self) -> int:
+        return epoch_of(self.steps, self.steps_per_epoch)
+
+    @property
+    def skipped_each_epoch(self) -> int:
+        return self.recipe.data.train % self.verl["data"]["train_batch_size"]
+
+    @property
+    def save_schedule(self) -> SaveSchedule:
+        is_fixed = self.recipe.save_every or "trainer.save_freq" in {key.lstrip("+") for key in self.recipe.verl}
+        share = 1.0 if is_fixed else self.recipe.running.max_save_share
+        return SaveSchedule(self.steps, self.verl["trainer"]["save_freq"], share)
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """What the record holds: everything that decides the run, and no path of the machine."""
+        recipe = self.recipe.model_dump()
+        recipe["model"]["name"] = self.recipe.model.public_name()
+        return {"recipe": recipe, "verl": self.verl}
+
+    def evaluates_at(self, step: int) -> bool:
+        return step % self.steps_per_epoch == 0 or step == self.steps
+
+    def verl_with(self, recovery: Settings) -> VerlConfig:
+        model, data = self.recipe.model.public_name(), data_folder(self.recipe.data)
+        return compose_verl_config(self.recipe, self.seed, model, data, recovery)
+
+
+@dataclass(frozen=True)
+class Plan:
+    study: str
+    base: str | None
+    purpose: str
+    runs: list[Run]
+    not_run: dict[str, str]
+    """A sweep's arms that cannot run, and why."""
+
+    @property
+    def folder(self) -> Path:
+        return study_folder(self.study, self.base)
+
+    @property
+    def title(self) -> str:
+        over = f" over '{self.base}'" if self.base else ""
+        return f"Study '{self.study}'{over}: {self.purpose}"
+
+    @property
+    def recipe(self) -> Recipe:
+        """For what all runs share: the model, the problems and the hardware."""
+        return self.runs[0].recipe
+
+    def record_folder(self, run: Run, folders: Folders) -> Path:
+        return folders.results / self.folder / run.folder
+
+    def scratch_folder(self, run: Run, folders: Folders) -> Path:
+        """It holds a folder for each id that the run has had."""
+        return folders.scratch / self.folder / run.folder
+
+
+def make_plan(study_name: str, settings: Mapping[str, Any] | None = None) -> Plan:
+    """Runs go seed by seed, so that the first whole comparison arrives early."""
+    settings = settings or {}
+    study = load_study(study_name, settings)
+    recipes = {arm: load_recipe(study, arm, settings) for arm in study.arms}
+    if not has_verl() and any(key.lstrip("+").startswith("verl.") for key, _ in flatten(settings)):
+        raise InputError(f"A verl. setting is checked against verl, which is not installed. {HOW_TO_INSTALL_TRAINING}")
+    if len({(r.model.name, r.model.revision, data_folder(r.data), r.hardware) for r in recipes.values()}) > 1:
+        raise InputError("The arms of a study must share their model, their problems and their hardware.")
+    not_run = {arm: obstacle for arm, recipe in recipes.items() if (obstacle := hardware_obstacle(recipe))}
+    if not_run and (not study.variants or len(not_run) == len(recipes)):
+        raise InputError(next(iter(not_run.values())))
+    changes = {
+        arm: _changes(load_recipe(study, arm, {}), recipe) for arm, recipe in recipes.items() if arm not in not_run
+    }
+    runs = [
+        Run(arm, seed, recipes[arm], changes[arm], _given(settings, changes[arm], recipes[arm]))
+        for seed in range(study.first_seed, study.first_seed + study.seeds)
+        for arm in changes
+    ]
+    for run in runs[: len(changes)]:  # one seed stands for all
+        check_recipe(run.recipe, run.verl)
+    if has_verl():
+        check_settings_take_effect(runs[: len(changes)], has_all_arms="arms" not in settings)
+    return Plan(study_name, study.base, study.purpose, runs, not_run)
+
+
+def _given(settings: Mapping[str, Any], changes: list[str], recipe: Recipe) -> dict[str, Any]:
+    given = {key: value for key, value in flatten(settings) if key.replace("+verl.", "verl.+") in changes}
+    return given | ({"model.name": recipe.model.public_name()} if "model.name" in given else {})
+
+
+def changed_keys(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    """Between two recipes or two verl configs, leaving out what cannot change a result."""
+    return [key for key in differing_keys(old, new) if not key.removeprefix("verl.").startswith(_WITHOUT_EFFECT)]
+
+
+def changed_since(stored: Mapping[str, Any], run: Run) -> list[str]:
+    """What keeps `run` from being the run whose manifest has the config `stored`."""
+    old = validate(Recipe, stored["recipe"], "a stored recipe")  # fills in the keys that were added since
+    changed = _changes(old, Recipe.model_validate(run.config["recipe"]))
+    # Host memory is only a requirement, and verl's settings are compared as they resolved.
+    changed = [key for key in changed if not key.startswith(("verl.", "hardware.host_memory_gb"))]
+    return changed or [f"verl.{key}" for key in changed_keys(stored["verl"], run.verl) if key not in HELPER_COUNTS]
+
+
+def _changes(old: Recipe, new: Recipe) -> list[str]:
+    """Naming what 'auto' stands for is no change."""
+    is_same = {"rollout.engine": old.rollout_engine == new.rollout_engine, "precision": old.dtype == new.dtype}
+    return [key for key in changed_keys(old.model_dump(), new.model_dump()) if not is_same.get(key)]
+
+
+def epoch_of(step: int, steps_per_epoch: int) -> int:
+    """Steps and epochs count from 1; step 0 and epoch 0 are the time before training."""
+    return -(-step // steps_per_epoch)
+
+
+def data_folder(data: Data) -> Path:
+    return PREPARED / (f"{data.name}-{data.train}-{data.dev}-{data.test}" + f"-{data.shots}-shot" * bool(data.shots))

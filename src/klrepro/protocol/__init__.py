@@ -1,0 +1,1 @@
+"""The claims, their scopes, and the statistics by which they are judged."""

@@ -1,0 +1,35 @@
+"""Digests of the dev and test golds. They travel with the package, so records can be checked without the data."""
+
+import functools
+import hashlib
+from typing import Any
+
+from klrepro.record.manifest import Manifest
+from klrepro.tasks.problems import EVALUATED_SPLITS, Splits
+from klrepro.util.files import read_json
+from klrepro.util.paths import WORKFLOW_ROOT
+
+GOLDS_FILE = WORKFLOW_ROOT / "data/golds.json"
+
+_DIGITS = 8
+
+
+@functools.lru_cache(maxsize=4096)
+def gold_digest(id: str, gold: str) -> str:
+    return hashlib.sha256(f"{id}:{gold}".encode(errors="backslashreplace")).hexdigest()[:_DIGITS]
+
+
+def golds_of(manifest: Manifest, split: str) -> dict[str, str]:
+    """The digests of a run's problems, by id. A study takes the start of each split."""
+    entry, count = read_json(GOLDS_FILE)[manifest.dataset.name][split], manifest.config["recipe"]["data"][split]
+    prefix, first = entry["first_id"].rsplit("-", 1)
+    digests = enumerate(entry["digests"].split()[:count], int(first))
+    return {f"{prefix}-{number:04d}": digest for number, digest in digests}
+
+
+def describe_golds(splits: Splits) -> dict[str, Any]:
+    """A data set's entry in the file."""
+    return {
+        split: {"first_id": splits[split][0].id, "digests": " ".join(gold_digest(p.id, p.gold) for p in splits[split])}
+        for split in EVALUATED_SPLITS
+    }

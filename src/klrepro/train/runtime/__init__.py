@@ -1,0 +1,1 @@
+"""Inside the trainer's process: the hooks on verl's trainer, the agent loop and the export."""

@@ -1,0 +1,35 @@
+"""verl's single-turn loop, with stop tokens, a finish reason and a seed for each sample. verl has settings for none."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from verl.experimental.agent_loop.single_turn_agent_loop import SingleTurnAgentLoop
+
+from klrepro.tasks.rewards import reward_with_format
+from klrepro.train.runtime.ordering import sample_settings
+
+_MULTIMODAL = ("multi_modal_data", "mm_processor_kwargs", "mm_processor_output")
+
+
+class StoppingAgentLoop(SingleTurnAgentLoop):
+    async def run(self, sampling_params: dict[str, Any], **kwargs: Any) -> Any:
+        stop_ids = list(self.config.klrepro.stop_token_ids)
+        ours = {"stop_token_ids": stop_ids} | sample_settings(self.rollout_config.seed, kwargs)
+        output = await super().run(sampling_params | ours, **kwargs)
+        output.extra_fields["finish_reason"] = finish_reason(output.response_ids, stop_ids, self.response_length)
+        if self.config.klrepro.rewards_in_loop:  # verl then skips a round trip to its reward workers
+            text = self.tokenizer.decode(output.response_ids, skip_special_tokens=True)
+            gold, format_score = kwargs["reward_model"]["ground_truth"], self.config.klrepro.format_score
+            reward = await reward_with_format(text, gold, format_score)
+            output.reward_score, output.extra_fields["reward_extra_info"] = reward["score"], {"acc": reward["acc"]}
+        output.model_fields_set.difference_update(_MULTIMODAL)  # or verl stores them, empty, with every sample
+        return output
+
+
+def finish_reason(token_ids: Sequence[int], stop_ids: Collection[int], max_tokens: int) -> str:
+    if token_ids and token_ids[-1] in stop_ids:
+        return "stop"
+    if len(token_ids) >= max_tokens:
+        return "length"
+    # verl would pass an aborted request on as an ordinary answer. Raising marks the rollout as failed.
+    raise RuntimeError(f"generation was aborted after {len(token_ids)} of {max_tokens} tokens")

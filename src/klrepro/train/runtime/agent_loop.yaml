@@ -1,0 +1,2 @@
+- name: klrepro
+  _target_: klrepro.train.runtime.agent_loop.StoppingAgentLoop

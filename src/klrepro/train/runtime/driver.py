@@ -1,0 +1,117 @@
+"""The process that starts Ray, runs verl and exports the actor: `python -m klrepro.train.runtime.driver FOLDER`.
+
+FOLDER is laid out by `launch`. All output is chatter for the log; the cause of a failure is left in a file.
+"""
+
+import json
+import re
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from klrepro.record.scratch import Scratch
+from klrepro.record.store import RunRecord
+from klrepro.train.supervisor.cluster_ray import attach_to_cluster
+from klrepro.train.supervisor.forking import VLLM_MODULES, start_fork_server
+from klrepro.train.supervisor.launch import CAUSE_FILE, CONFIG_FILE, STAGE_FILE
+from klrepro.train.supervisor.local_ray import start_local_ray
+from klrepro.util.errors import InputError, KlreproError, brief
+from klrepro.util.files import write_atomically
+
+
+def drive(folder: Path) -> None:
+    config = read_config(folder)
+    record, scratch = RunRecord(folder / "record"), Scratch(folder / "scratch")
+    if config.klrepro.trains:
+        _train(folder, config)
+    step = record.history().newest_checkpoint
+    if 0 < config.klrepro.pause_after == step:
+        return
+    if config.klrepro.trains and step != config.klrepro.steps:
+        raise KlreproError(f"verl returned before the last step: its newest checkpoint is of step {step}.")
+    write_atomically(folder / STAGE_FILE, "export")
+    from klrepro.train.runtime.export import export_actor
+
+    engine, stop_ids = config.actor_rollout_ref.actor.strategy, list(config.klrepro.stop_token_ids)
+    finite = export_actor(scratch.checkpoint(step) / "actor", scratch.export, engine, stop_ids, config.klrepro.dtype)
+    record.append_event(step, "export", finite=finite)
+
+
+def read_config(folder: Path) -> Any:
+    config = OmegaConf.create(json.loads((folder / CONFIG_FILE).read_text()))
+    OmegaConf.set_struct(config, True)
+    return config
+
+
+@contextmanager
+def start_ray(folder: Path, config: Any) -> Iterator[None]:
+    """verl must not have been imported yet."""
+    # CUDA does not survive a fork, and a run on GPUs is too long for its start to matter.
+    forks = config.trainer.device == "cpu" and not config.klrepro.cluster
+    more_modules = VLLM_MODULES if config.actor_rollout_ref.rollout.name == "vllm" else ()
+    python = start_fork_server(str(folder / "forks"), more_modules) if forks else []
+    import ray
+    from verl.trainer.constants_ppo import get_ppo_ray_runtime_env
+
+    _validate(config)
+    if config.klrepro.cluster:
+        attach_to_cluster(folder, config, get_ppo_ray_runtime_env(config))
+    else:
+        start_local_ray(folder, config.klrepro.machine.hardware.ranks, get_ppo_ray_runtime_env(config), python)
+    yield
+    ray.shutdown()  # the export needs the memory
+
+
+def _validate(config: Any) -> None:
+    from verl.trainer.ppo.utils import need_critic, need_reference_policy
+    from verl.utils.config import validate_config
+
+    try:
+        validate_config(config, use_reference_policy=need_reference_policy(config), use_critic=need_critic(config))
+    except Exception as error:
+        raise InputError(f"verl refuses these settings: {describe(error)}") from error
+
+
+def _train(folder: Path, config: Any) -> None:
+    with start_ray(folder, config):
+        from verl.trainer.main_ppo import run_ppo
+
+        from klrepro.train.runtime.runner import runner_on_this_node
+
+        run_ppo(config, runner_on_this_node())
+
+
+def describe(error: BaseException) -> str:
+    """Ray wraps a worker's exception once for every hop, and Hydra wraps a dataclass's."""
+    while isinstance(inner := getattr(error, "cause", None) or _hydra_cause(error), BaseException):
+        error = inner
+    if isinstance(error, KlreproError):
+        return str(error)
+    if getattr(error, "actor_init_failed", False):  # only the text of its traceback survives
+        return f"A worker could not start. {str(error).strip().splitlines()[-1]}"
+    if worker := re.search(r"actor died unexpectedly.*\s+class_name: (\S+)", str(error)):
+        return f"The worker {worker[1]} died without an error message, which most often means a lack of memory."
+    return brief(error)
+
+
+def _hydra_cause(error: BaseException) -> BaseException | None:
+    return error.__cause__ if type(error).__module__.startswith("hydra") else None
+
+
+def main() -> None:
+    folder = Path(sys.argv[1])
+    try:
+        drive(folder)
+    except Exception as error:
+        write_atomically(folder / CAUSE_FILE, describe(error))  # first, since the log's disk may be full
+        traceback.print_exc()
+        sys.exit(error.exit_code if isinstance(error, InputError) else KlreproError.exit_code)
+
+
+if __name__ == "__main__":
+    main()

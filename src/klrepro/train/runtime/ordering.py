@@ -1,0 +1,49 @@
+"""Gives a batch's samples an order and seeds of their own. In verl both follow from the order in which they arrive."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from verl.trainer.ppo.v1 import AgentLoopManagerTQ
+from verl.utils import tensordict_utils
+
+from klrepro.generation.turns import Turn, deal
+from klrepro.util.digests import digest_of_value
+
+_FIRST_TURN = "first_turn"
+
+
+class OrderedRollouts(AgentLoopManagerTQ):
+    uids: Sequence[str] = ()
+    """Of the prompts that were sent last, in the data loader's order."""
+
+    def generate_sequences(self, prompts: Any) -> None:
+        self.uids = list(prompts["uid"])
+        if self.config.trainer.device == "cpu":  # on GPUs, waiting for a whole batch would leave them idle
+            rollout = self.config.actor_rollout_ref.rollout
+            samples = rollout.val_kwargs.n if "validate" in prompts else rollout.n
+            ranks = self.config.trainer.n_gpus_per_node * self.config.trainer.nnodes
+            replicas = ranks // (
+                rollout.tensor_model_parallel_size * rollout.data_parallel_size * rollout.pipeline_model_parallel_size
+            )
+            turns = [turn._asdict() for turn in deal(len(prompts), samples, replicas)]
+            tensordict_utils.assign_non_tensor_stack(prompts, _FIRST_TURN, turns)
+        super().generate_sequences(prompts)
+
+
+def sample_settings(run_seed: int, row: Mapping[str, Any]) -> dict[str, Any]:
+    """What one sample adds to the sampling parameters. `row` is what verl gives an agent loop."""
+    if "session_id" not in row:  # only verl's V1 trainer numbers a prompt's samples
+        return {}
+    sample = int(row["session_id"])
+    identity = [run_seed, int(row["global_steps"]), row["extra_info"]["id"], sample]
+    settings: dict[str, Any] = {"seed": int(digest_of_value(identity)[:15], 16)}
+    if _FIRST_TURN in row:
+        first = Turn(**row[_FIRST_TURN])
+        settings["extra_args"] = first._replace(place=first.place + sample)._asdict()
+    return settings
+
+
+def by_prompt_and_sample(keys: Sequence[str], uids: Sequence[str]) -> list[int]:
+    """The order for verl's keys, which read uid_sample_output."""
+    places, parts = {uid: place for place, uid in enumerate(uids)}, [key.split("_") for key in keys]
+    return sorted(range(len(keys)), key=lambda row: (places[parts[row][0]], *map(int, parts[row][1:])))

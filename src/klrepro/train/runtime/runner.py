@@ -1,0 +1,52 @@
+"""The Ray actor in which the trainer lives. verl's own accepts only trainers from its registry."""
+
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any
+
+import ray
+from omegaconf import DictConfig
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from klrepro.record.scratch import Scratch
+
+
+def runner_on_this_node() -> Any:
+    """It appends to the same log as the driver, which is safe only on one machine."""
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    return ray.remote(num_cpus=1, scheduling_strategy=here)(Runner)
+
+
+class Runner:
+    def run(self, config: DictConfig) -> None:
+        # Ray passes output on with a delay, and drops what is left when it shuts down: often the last step's line.
+        log = Scratch(Path(config.klrepro.folder) / "scratch").log
+        with log.open("a", buffering=1, errors="backslashreplace") as file, redirect_stdout(file):
+            self._train(config)
+
+    def _train(self, config: DictConfig) -> None:
+        import transfer_queue as tq
+        from verl.utils.logging_utils import configure_verl_logging
+
+        from klrepro.train.runtime.ordering import OrderedRollouts
+        from klrepro.train.runtime.trainer import Paused, RecordingTrainer
+
+        configure_verl_logging()
+        config.transfer_queue.enable = True
+        tq.init(config.transfer_queue)
+        trainer: Any = RecordingTrainer(config)
+        try:
+            trainer.init()
+            agent_loops = OrderedRollouts.create(
+                config=config,
+                llm_client=trainer.get_llm_client(),
+                teacher_client=trainer.get_teacher_client(),
+                reward_loop_worker_handles=trainer.get_reward_handles(),
+            )
+            trainer.fit(agent_loops)
+        except Paused:
+            pass
+        except Exception:
+            trainer.note_stage()
+            raise
+        trainer.logger.finish()

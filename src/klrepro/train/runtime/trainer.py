@@ -1,0 +1,177 @@
+"""verl's synchronous trainer, with a KL schedule, a guard and a record hung on its hooks. The algorithms are verl's."""
+
+import time
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import ray
+from omegaconf import DictConfig
+from verl.trainer.ppo.core_algos import FixedKLController, get_kl_controller
+from verl.trainer.ppo.utils import Role
+from verl.trainer.ppo.v1.trainer_sync import PPOTrainerSync
+from verl.utils.debug import marked_timer
+
+from klrepro.machine.gpu_usage import GpuSampler
+from klrepro.plan.runs import epoch_of
+from klrepro.plan.save_schedule import SaveSchedule
+from klrepro.protocol.health import limits_on
+from klrepro.protocol.rules import load_protocol
+from klrepro.recipe.kl_schedule import Phase, phase_at, warmup_steps
+from klrepro.recipe.schema import Guard, Kl
+from klrepro.record.history import SAMPLES, SAVE_SECONDS, Line, series
+from klrepro.record.scratch import Scratch
+from klrepro.record.store import RunRecord
+from klrepro.train.runtime.evaluation import EvaluationRecorder
+from klrepro.train.runtime.journal import Journal
+from klrepro.train.runtime.verl_private import EarlyMetrics, WorkerChoice
+from klrepro.train.runtime.workers import ResumableActor, SeededCritic
+from klrepro.train.supervisor.handover import STALENESS, handover_limits
+from klrepro.train.supervisor.launch import STAGE_FILE
+from klrepro.util.files import write_atomically
+
+# verl's timers in the order of a step. One that fails leaves no time, so the first missing is where it failed.
+_STAGE_OF_TIMER = {
+    "gen": "rollout",
+    "old_log_prob": "actor",
+    "ref": "actor",
+    "values": "critic",
+    "update_critic": "critic",
+    "update_actor": "actor",
+}
+
+
+class Paused(Exception):
+    """verl's loop has no other way out between two steps."""
+
+
+class RecordingTrainer(WorkerChoice, EarlyMetrics, PPOTrainerSync):
+    def __init__(self, config: DictConfig) -> None:
+        super().__init__(config=config)
+        ours = config.klrepro
+        self.folder, self.kl = Path(ours.folder), Kl(**ours.kl)
+        self.record, self.scratch = RunRecord(self.folder / "record"), Scratch(self.folder / "scratch")
+        limits = limits_on(self.record.read_manifest().hardware, load_protocol().health)
+        warmup, handover = (
+            warmup_steps(ours.steps, self.kl),
+            handover_limits(ours.dtype, config.actor_rollout_ref.rollout),
+        )
+        self.journal = Journal(self.record, self.scratch, Guard(**ours.guard), limits, warmup, handover)
+        self.saves = SaveSchedule(**ours.save_schedule)
+        self.gpus = GpuSampler(ours.gpus)
+        self.phase: Phase | None = None
+        self.stage: str | None = "start"
+
+    def choose_workers(self) -> None:
+        actor_role = Role.ActorRolloutRef if Role.ActorRolloutRef in self.mapping else Role.ActorRollout
+        self.role_worker_mapping[actor_role] = ray.remote(ResumableActor)
+        if self.use_critic:
+            self.role_worker_mapping[Role.Critic] = ray.remote(SeededCritic)
+        if self.use_critic and self.config.klrepro.critic_ranks:
+            nodes, pools = self.config.trainer.nnodes, self.resource_pool_manager.resource_pool_spec
+            pools["critic_pool"] = [self.config.klrepro.critic_ranks // nodes] * nodes
+            self.mapping[Role.Critic] = "critic_pool"
+
+    def on_init_end(self) -> None:
+        super().on_init_end()
+        self.evaluations = EvaluationRecorder(self.record, self.folder / "data", self.tokenizer)
+        self.replay_buffer.on_evaluation_batch = self.evaluations.collect
+        self._restore_kl()
+
+    def fit(self, agent_loop_manager: Any) -> None:
+        self.replay_buffer.producers = agent_loop_manager.agent_loop_workers
+        self.replay_buffer.sent_uids = lambda: getattr(agent_loop_manager, "uids", ())
+        self.gpus.start()
+        if "tensorboard" in self.config.trainer.logger:
+            self._drop_abandoned_curves()
+        write_atomically(self.folder / STAGE_FILE, "training")
+        self.stage = "rollout"
+        super().fit(agent_loop_manager)
+
+    def on_train_begin(self) -> None:
+        self.logger.logger["record"] = self  # one more backend of verl's tracker, which calls `log`
+
+    def on_step_begin(self) -> None:
+        if 0 < self.config.klrepro.pause_after < self.global_steps:
+            raise Paused
+        self.stage, self.step_began = None, time.monotonic()
+        self.gpus.take()  # what is left from the last save and evaluation
+        phase = phase_at(self.global_steps, self.config.klrepro.steps, self.kl)
+        if phase != self.phase:
+            self.phase, self.kl_ctrl_in_reward = phase, self._controller_for(phase)
+            self.record.append_event(self.global_steps, "phase", phase=phase)
+
+    def step(self, metrics: Line, timing_raw: dict[str, float]) -> Any:
+        self.batch, self.metrics = super().step(metrics, timing_raw), metrics
+        oldest_weights = min(tag["min_global_steps"] for tag in self.batch.tags if not tag.get("is_padding"))
+        metrics.update(self.gpus.take() | {SAMPLES: len(self.batch.keys)})
+        metrics[STALENESS] = self.global_steps - 1 - oldest_weights  # verl adds it only after the save
+        self.stage = "save"
+        timings = {f"timing_s/{name}": seconds for name, seconds in timing_raw.items()}
+        self.journal.review(self.global_steps, metrics | timings, self._line_so_far)
+        # verl reads this right after the step. It saves the last step at any frequency above 0.
+        self.config.trainer.save_freq = 1 if self._is_save_due() else self.saves.steps
+        return self.batch
+
+    def on_step_end(self) -> None:
+        if "save_checkpoint" in self.timing_raw:
+            with marked_timer("save_checkpoint", self.timing_raw):
+                self.scratch.flush_checkpoint(self.global_steps)
+            self.journal.commit_checkpoint(self.global_steps, self._line_so_far(), self.kl_ctrl_in_reward.value)
+        self.stage = "rollout"
+        super().on_step_end()
+
+    def on_validate_end(self) -> None:
+        self.evaluations.finish(self.global_steps, epoch_of(self.global_steps, self.steps_per_epoch))
+
+    def log(self, data: Line, step: int) -> None:
+        self.record.write_step(step, data | {"kl/phase": self.phase})
+        if board := self.logger.logger.get("tensorboard"):
+            board.writer.flush()  # or a kill loses up to two minutes of it
+
+    def note_stage(self) -> None:
+        """After an exception: where it came from, for OOM recovery."""
+        unfinished = (
+            stage
+            for timer, stage in _STAGE_OF_TIMER.items()
+            if timer not in self.timing_raw and (self.use_critic or stage != "critic")
+        )
+        write_atomically(self.folder / STAGE_FILE, self.stage or next(unfinished, "actor"))
+
+    def _is_save_due(self) -> bool:
+        steps = self.record.steps()
+        saves = series(steps, SAVE_SECONDS)
+        elapsed = sum(series(steps, "timing_s/step") + series(steps, "timing_s/testing"))
+        worked = elapsed - sum(saves) + time.monotonic() - self.step_began
+        cost = fmean(saves) if saves else self.config.klrepro.save_seconds
+        return self.saves.is_due(self.global_steps, cost, sum(saves), worked)
+
+    def _line_so_far(self) -> Line:
+        line = self.metrics | {"kl/phase": self.phase}
+        timing = self.timing_raw | {"step": time.monotonic() - self.step_began}
+        self.add_batch_metrics(
+            self.batch, line, timing, self.global_steps, (self.global_steps - 1) // self.steps_per_epoch
+        )
+        return line
+
+    def _restore_kl(self) -> None:
+        """verl's checkpoint leaves the coefficient out."""
+        history = self.record.history()
+        phase, checkpoint = history.last("phase"), history.last("checkpoint")
+        if phase and checkpoint:
+            self.phase, self.kl_ctrl_in_reward = phase["phase"], self._controller_for(phase["phase"])
+            self.kl_ctrl_in_reward.value = float(checkpoint["kl_coef"])
+
+    def _controller_for(self, phase: Phase) -> Any:
+        settings = self.config.algorithm.kl_ctrl
+        # Adapting 0 would keep it 0, until one KL that is NaN.
+        if phase == "warmup" or settings.kl_coef == 0:
+            return FixedKLController(settings.kl_coef)
+        if phase == "acceleration":
+            return FixedKLController(settings.kl_coef * self.kl.acceleration_scale)
+        return get_kl_controller(settings)
+
+    def _drop_abandoned_curves(self) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        SummaryWriter(self.scratch.tensorboard, purge_step=self.global_steps + 1).close()

@@ -1,0 +1,113 @@
+"""Starts Ray's workers as forks of one process that has already imported torch and transformers.
+
+Each of verl's ten or so workers would spend ten seconds on those imports. verl itself is not preloaded, since it reads
+a worker's environment while it is imported. Ray runs this file in place of Python, so it imports little at the top.
+"""
+
+import json
+import os
+import socket
+import sys
+
+_PRELOADED = (
+    "ray",
+    "torch.distributed.checkpoint",
+    "transformers.modeling_utils",
+    "transformers.models.auto.modeling_auto",
+    "transformers.models.auto.processing_auto",
+    "datasets",
+    "fastapi",
+    "hydra",
+    "peft",
+    "transfer_queue",
+)
+# Every worker that holds a handle of the rollout server imports these, which takes longer than torch does.
+VLLM_MODULES = ("vllm.entrypoints.cli.serve", "vllm.entrypoints.openai.api_server", "vllm.v1.engine.async_llm")
+_STREAMS = (0, 1, 2)
+_OBJECTS_BETWEEN_COLLECTIONS = 10_000  # Python's 700 would collect several times for each sample
+
+
+def start_fork_server(address: str, more_modules: tuple[str, ...] = ()) -> list[str]:
+    """Returns the command that stands in for Python. Call it before verl is imported and before Ray has threads."""
+    import gc
+    import importlib
+
+    gc.disable()
+    for module in _PRELOADED + more_modules:
+        importlib.import_module(module)
+    gc.freeze()  # or every full collection in a worker walks, and so copies, a million objects
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    gc.enable()
+    with socket.create_server(address, family=socket.AF_UNIX) as server:
+        if os.fork() == 0:
+            _run_and_exit(_serve(server))
+    return [sys.executable, "-I", "-S", __file__, address]
+
+
+def _serve(server: socket.socket) -> socket.socket:
+    """Returns only in a new worker, with the connection that asked for it."""
+    import signal
+
+    from klrepro.machine.processes import die_with_parent
+
+    die_with_parent()
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # nobody waits for them
+    while True:
+        connection, _ = server.accept()
+        if os.fork() == 0:
+            server.close()
+            die_with_parent()
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            return connection
+        connection.close()
+
+
+def _run_and_exit(connection: socket.socket) -> None:
+    """Never returns: above it on the stack is the code of the process that it was forked from."""
+    import runpy
+    import traceback
+
+    try:
+        _take_the_place_of_the_caller(connection)
+        runpy.run_path(sys.argv[0], run_name="__main__")
+    except Exception:
+        traceback.print_exc()
+    finally:
+        os._exit(1)
+
+
+def _take_the_place_of_the_caller(connection: socket.socket) -> None:
+    import threading
+
+    import numpy
+    import torch
+
+    _, descriptors, _, _ = socket.recv_fds(connection, 1, len(_STREAMS))
+    for descriptor, stream in zip(descriptors, _STREAMS, strict=True):
+        os.dup2(descriptor, stream)
+        os.close(descriptor)
+    sys.argv, environment, folder = json.loads(connection.makefile("rb").readline())
+    os.environ.clear()
+    os.environ.update(environment)
+    os.chdir(folder)
+    os.setpgid(0, 0)  # Ray ends a worker by its group
+    numpy.random.seed()
+    torch.seed()
+
+    def end_with_the_caller() -> None:
+        connection.recv(1)
+        os._exit(1)
+
+    threading.Thread(target=end_with_the_caller, daemon=True).start()
+
+
+def _ask_for_a_worker(address: str, arguments: list[str]) -> None:
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.connect(address)
+        socket.send_fds(connection, [b"."], _STREAMS)
+        connection.sendall(json.dumps([arguments, dict(os.environ), os.getcwd()]).encode() + b"\n")  # noqa: PTH109
+        connection.recv(1)  # returns when the worker has ended
+
+
+if __name__ == "__main__":
+    _ask_for_a_worker(sys.argv[1], sys.argv[2:])

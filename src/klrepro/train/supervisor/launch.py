@@ -1,0 +1,165 @@
+"""Lays out what the driver needs on this machine: a private folder, verl's config and the environment."""
+
+import math
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, cast
+
+from omegaconf import OmegaConf
+
+from klrepro.generation.vllm_on_cpu import cpu_variables
+from klrepro.machine.hardware import Machine
+from klrepro.models.shape import read_shape
+from klrepro.plan.runs import Run
+from klrepro.plan.verl_config.compose import VerlConfig, apply_settings
+from klrepro.plan.verl_config.translate import ROLLOUT, WEIGHT_BUCKET, locations, rewards_in_loop
+from klrepro.record.scratch import Scratch
+from klrepro.train.supervisor.local_ray import isolation_environment
+from klrepro.train.supervisor.recovery import Attempt
+from klrepro.util.paths import PACKAGE
+
+CONFIG_FILE = "config.json"
+CAUSE_FILE = "cause.txt"
+STAGE_FILE = "stage.txt"
+FOLDER_PREFIX = "klr-"
+
+# Ray's sockets go below this folder, and a socket's path may have only 107 bytes.
+_USABLE_TEMPORARY_FOLDER = re.compile(r"[\w/.-]{1,22}", re.ASCII)
+# What would tie this run to somebody else's Ray, or to the ranks of a surrounding job.
+_FOREIGN_VARIABLES = ("RAY_ADDRESS", "RAY_AUTH_TOKEN", "RAY_REDIS_ADDRESS", "RAY_JOB_CONFIG_JSON_ENV_VAR", "RANK")
+_MAX_THREADS_BESIDE_GPUS = 8
+_NSIGHT = "global_profiler.global_tool_config.nsys"
+
+
+@contextmanager
+def launch_folder(links: Mapping[str, Path], shared: Path | None = None) -> Iterator[Path]:
+    """`links` names the model, data, record and scratch folders.
+
+    verl reaches them through links in here, so no character in a user's path can trouble Hydra, Ray or datasets.
+    For a cluster it lies in `shared`, which every node sees.
+    """
+    usual = tempfile.gettempdir()
+    parent = shared or (usual if _USABLE_TEMPORARY_FOLDER.fullmatch(usual) else "/tmp")
+    with tempfile.TemporaryDirectory(prefix=FOLDER_PREFIX, dir=parent, ignore_cleanup_errors=True) as name:
+        folder = Path(name).resolve()
+        for link, target in links.items():
+            (folder / link).symlink_to(target.resolve())
+        yield folder
+
+
+def launch_config(
+    run: Run,
+    attempt: Attempt,
+    stop_token_ids: Sequence[int],
+    folder: Path,
+    gpus: Sequence[str] = (),
+    cluster: Mapping[str, Any] | None = None,
+) -> VerlConfig:
+    config, scratch = OmegaConf.create(run.verl_with(attempt.settings)), Scratch(folder / "scratch")
+    ours: dict[str, Any] = {
+        "folder": str(folder),
+        "trains": attempt.trains,
+        "steps": run.steps,
+        "stop_token_ids": list(stop_token_ids),
+        "kl": attempt.kl.model_dump(),
+        "guard": run.recipe.guard.model_dump(),
+        "critic_ranks": run.recipe.critic_ranks,
+        "gpus": list(gpus),
+        "hardware": run.recipe.hardware.model_dump(),
+        "cluster": cluster,
+        "rewards_in_loop": rewards_in_loop(run.recipe),
+        "format_score": run.recipe.format_score,
+        "dtype": run.recipe.dtype,
+        "save_schedule": asdict(run.save_schedule),
+        "save_seconds": attempt.save_seconds,
+        "pause_after": attempt.pause_after,
+    }
+    settings = {
+        "+klrepro": ours,
+        "trainer.default_local_dir": str(scratch.checkpoints),
+        "trainer.val_before_train": attempt.evaluates_first,
+        f"{ROLLOUT}.agent.agent_loop_config_path": str(folder / "agent_loop.yaml"),
+        # Ray would put the profiles among its own logs, which go with this folder.
+        **{
+            f"+{_NSIGHT}.{who}_nsight_options.o": str(scratch.profiles / f"{who}-%p")
+            for who in ("controller", "worker")
+        },
+    }
+    if attempt.step:
+        settings |= {
+            "trainer.resume_mode": "resume_path",
+            "trainer.resume_from_path": str(scratch.checkpoint(attempt.step)),
+        }
+    if run.recipe.hardware.device == "cpu":
+        settings[f"{ROLLOUT}.router_config_path"] = str(PACKAGE / "cpu/router.yaml")
+    if _has_vllm_on_cpu(run) and f"verl.{WEIGHT_BUCKET}" not in run.changes and (shape := read_shape(folder / "model")):
+        # Without CUDA IPC the bucket lies in /dev/shm, and must hold the largest tensor. verl's is 2 GB for each rank.
+        settings[WEIGHT_BUCKET] = math.ceil(4 * max(shape.matrices) / 2**20)
+    apply_settings(config, locations(str(folder / "model"), folder / "data") | settings)
+    (folder / "agent_loop.yaml").symlink_to(PACKAGE / "train/runtime/agent_loop.yaml")
+    return cast(VerlConfig, OmegaConf.to_container(config))
+
+
+def driver_environment(run: Run, machine: Machine, folder: Path, cluster: str | None = None) -> dict[str, str]:
+    """On a cluster, the network settings and the token are the user's, and Ray gives out the cards."""
+    needs, environment = run.recipe.hardware, os.environ | worker_variables(run, machine, folder)
+    if cluster:
+        return environment
+    environment = {name: value for name, value in environment.items() if name not in _FOREIGN_VARIABLES}
+    # Ray names its logical GPUs from this list. On the CPU, negative numbers keep any real ones out of sight.
+    cards = [gpu.index for gpu in machine.gpus_for(needs)] or [str(-1 - rank) for rank in range(needs.ranks)]
+    return {
+        **environment,
+        **isolation_environment(folder),
+        "TMPDIR": str(folder),
+        # Under Nsight, Ray starts whichever `python` comes first.
+        "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)]),
+        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # nvidia-smi's order, in which the cards were chosen
+        "CUDA_VISIBLE_DEVICES": ",".join(cards),
+    }
+
+
+def worker_variables(run: Run, machine: Machine, folder: Path) -> dict[str, str]:
+    """What every process of a run needs, on any node."""
+    needs = run.recipe.hardware
+    threads = max(1, machine.cores // needs.ranks)
+    variables = {
+        "HF_DATASETS_CACHE": str(folder / "datasets"),
+        "HF_HUB_OFFLINE": "1",  # the model and the data are on disk by now
+        "TENSORBOARD_DIR": str(Scratch(folder / "scratch").tensorboard),
+        "PYTHONUNBUFFERED": "1",
+        "RAY_COLOR_PREFIX": "0",
+        "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_USE_FLASHINFER_SAMPLER": "0",  # it is compiled on first use, which takes the CUDA toolkit
+        "WANDB_ERROR_REPORTING": "false",
+    }
+    if _has_vllm_on_cpu(run):
+        variables |= cpu_variables(run.recipe.device_memory_gb)
+    if needs.device == "cpu":
+        return variables | _thread_limits(threads) | _cpu_variables()
+    return variables | _thread_limits(min(threads, _MAX_THREADS_BESIDE_GPUS))
+
+
+def _has_vllm_on_cpu(run: Run) -> bool:
+    return (run.recipe.rollout_engine, run.recipe.hardware.device) == ("vllm", "cpu")
+
+
+def _cpu_variables() -> dict[str, str]:
+    plug_ins = filter(None, ["klrepro.cpu.plugin", os.environ.get("VERL_USE_EXTERNAL_MODULES")])
+    return {
+        "VERL_USE_EXTERNAL_MODULES": ",".join(plug_ins),
+        "VERL_DISABLE_FLASH_ATTN_CE": "1",  # where flash-attn is installed, verl would call its GPU kernel
+        "TQ_NUM_THREADS": "1",
+        "TOKENIZERS_PARALLELISM": "false",
+    }
+
+
+def _thread_limits(threads: int) -> dict[str, str]:
+    # Snakemake sets these to the whole job's cores, which every rank would then take.
+    return dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(threads))

@@ -1,0 +1,76 @@
+"""A run's preflight: the checks of the model's files, the disk and the memory, before any worker starts."""
+
+import contextlib
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+
+from klrepro.machine.hardware import Machine, describe_needs
+from klrepro.machine.prerequisites import require_software, require_triton_toolchain
+from klrepro.models.prepare import PreparedModel
+from klrepro.models.shape import read_shape
+from klrepro.models.tokenizer import check_prompt_lengths, load_tokenizer, stop_token_ids
+from klrepro.plan.checks import check_against_model
+from klrepro.plan.footprint import Footprint, as_sum
+from klrepro.plan.runs import Run
+from klrepro.tasks.problems import Splits
+from klrepro.util.errors import InputError
+from klrepro.util.paths import SHARED_MEMORY, nearest_existing
+
+_SHARED_GB_A_RANK = 1  # our rule of thumb for NCCL's and vLLM's buffers; a container's default is 0.064 in all
+
+
+def check_start(run: Run, model: PreparedModel, splits: Splits, machine: Machine, scratch: Path) -> list[int]:
+    """Returns the stop tokens. `scratch` is the run's own."""
+    if not machine.fits(run.recipe.hardware):
+        raise InputError(
+            f"The run needs {describe_needs(run.recipe.hardware)}, and was given {machine.describe()}. "
+            "Ask the scheduler for other nodes, or change hardware.ranks or hardware.gpu_memory_gb."
+        )
+    require_software(run.recipe)
+    if run.recipe.hardware.device == "cuda":
+        require_triton_toolchain()
+    if shape := read_shape(model.folder):
+        check_against_model(run.recipe, run.verl, shape)
+        footprint = Footprint(run.recipe, run.verl, shape)
+        check_memory(footprint, machine)
+        check_disk(scratch, footprint.checkpoints + footprint.export, [scratch])
+    tokenizer = load_tokenizer(model.folder)
+    check_prompt_lengths(tokenizer, splits, run.verl["data"]["max_prompt_length"])
+    return stop_token_ids(model.folder, tokenizer, run.recipe.model.stop_tokens)
+
+
+def check_disk(scratch: Path, needed_gb: float, begun: Iterable[Path] = ()) -> float:
+    """Returns the GB to spare. What lies in the folders of runs that have `begun` is part of the need."""
+    needed_gb -= sum(map(_bytes_in, begun)) / 1e9
+    if (free_gb := shutil.disk_usage(nearest_existing(scratch)).free / 1e9) < needed_gb:
+        raise InputError(
+            f"Checkpoints and exports need {needed_gb:,.1f} GB more, and the disk of {scratch} has {free_gb:,.1f} GB "
+            "free. Free some, or pass scratch=DIR on a larger disk."
+        )
+    return free_gb - needed_gb
+
+
+def check_memory(footprint: Footprint, machine: Machine) -> None:
+    hardware = footprint.recipe.hardware
+    if footprint.host > machine.memory_gb:
+        raise InputError(
+            f"model.name={footprint.recipe.model.name} needs host memory of {as_sum(footprint.host_terms)}, and this "
+            f"machine has {machine.memory_gb:.0f} GB. Use a smaller model or a larger machine."
+        )
+    if footprint.recipe.rollout_engine == "vllm":
+        needed_gb = _SHARED_GB_A_RANK * hardware.ranks_per_node
+        free_gb = shutil.disk_usage(SHARED_MEMORY).free / 1e9 if SHARED_MEMORY.is_dir() else 0
+        if free_gb < needed_gb:
+            raise InputError(
+                f"hardware.ranks={hardware.ranks} needs {needed_gb} GB of shared memory, and {SHARED_MEMORY} has "
+                f"{free_gb:.2f} GB free. Enlarge it; for a container, pass --shm-size={2 * needed_gb}g or --ipc=host."
+            )
+
+
+def _bytes_in(folder: Path) -> int:
+    total = 0
+    for path in folder.rglob("*"):
+        with contextlib.suppress(OSError):  # a run may be freeing it
+            total += path.lstat().st_size
+    return total

@@ -1,0 +1,97 @@
+"""Sees one run through: opens its record, has it trained, and closes the record only if it is whole."""
+
+import contextlib
+import shutil
+from collections.abc import Callable
+
+from klrepro.machine.hardware import detect_machine
+from klrepro.machine.leases import lease_for
+from klrepro.models.prepare import PreparedModel
+from klrepro.plan.runs import Plan, Run, data_folder, epoch_of
+from klrepro.plan.timing import known_paces, measured_save_seconds
+from klrepro.record.answers import check_answers
+from klrepro.record.manifest import Manifest
+from klrepro.record.scratch import Scratch
+from klrepro.record.store import RunRecord
+from klrepro.tasks.problems import EVALUATED_SPLITS, Splits, read_splits
+from klrepro.train.supervisor.attempts import Tell, see_through
+from klrepro.train.supervisor.launcher import Launcher
+from klrepro.train.supervisor.preflight import check_start
+from klrepro.train.supervisor.records import differences, new_manifest, open_record
+from klrepro.util.errors import KlreproError
+from klrepro.util.locks import locked
+from klrepro.util.paths import Folders
+from klrepro.util.terminal import duration, say
+
+_LOCK_PATIENCE_SECONDS = 15  # for the job of a killed Snakemake to notice and clean up
+
+Watcher = Callable[[RunRecord, Scratch, Tell], contextlib.AbstractContextManager[object]]
+"""It is entered for as long as a run trains, as the live log to W&B is."""
+
+
+def supervise_run(
+    plan: Plan,
+    run: Run,
+    model: PreparedModel,
+    folders: Folders,
+    watcher: Watcher | None = None,
+    *,
+    cluster: str | None = None,
+    is_smoke_test: bool = False,
+) -> None:
+    record, scratch_parent = RunRecord(plan.record_folder(run, folders)), plan.scratch_folder(run, folders)
+    label, pause_after = f"run {plan.runs.index(run) + 1}/{len(plan.runs)} {run.arm} seed {run.seed}", 0
+    if is_smoke_test:
+        label, pause_after = f"smoke test of {run.arm}", run.steps - 1
+    splits, whole_machine = read_splits(data_folder(run.recipe.data)), detect_machine()
+    stop_ids = check_start(run, model, splits, whole_machine, scratch_parent)
+
+    def tell(message: str) -> None:
+        say(f"{label}  {message}")
+
+    lock = record.folder.with_name(f".{record.folder.name}.lock")
+    with (
+        locked(lock, _LOCK_PATIENCE_SECONDS, f"Another command is training {record.folder}. Wait for it, or end it."),
+        lease_for(run.recipe.hardware, whole_machine, tell) as machine,
+    ):
+        if record.is_finished():
+            return
+        fresh = new_manifest(plan, run, model, splits, machine)
+        manifest, scratch = open_record(record, run, fresh, scratch_parent)
+        tell(f"starting verl; its log is {scratch.log}")
+        if changed := differences(manifest, fresh):
+            tell(f"These differ from the run's start, which the record will say: {', '.join(changed)}.")
+        try:
+            launcher = Launcher(label, run, record, scratch, model.folder, stop_ids, machine, cluster)
+            launcher.save_seconds = measured_save_seconds(run, known_paces(plan, machine, folders))
+            with watcher(record, scratch, tell) if watcher else contextlib.nullcontext():
+                see_through(run, record, scratch, launcher, tell, changed, pause_after)
+                manifest = close_record(record, manifest, run, splits, scratch)
+        except KlreproError as error:
+            raise type(error)(f"{label} failed. {error}\nThe log is {scratch.log}") from error
+    export = f"; its actor is in {scratch.export}" if scratch.export.exists() and not is_smoke_test else ""
+    tell(f"{manifest.status} after {duration(manifest.seconds or 0)}{export}")
+
+
+def close_record(record: RunRecord, manifest: Manifest, run: Run, splits: Splits, scratch: Scratch) -> Manifest:
+    history = record.history()
+    stopped = history.last("stopped")
+    check_whole(record, run, splits, stopped["step"] - 1 if stopped else run.steps)
+    # Before the manifest: once that says finished, nothing would come back to free them.
+    if not run.recipe.running.keep_checkpoints and scratch.checkpoints.exists():
+        shutil.rmtree(scratch.checkpoints)
+    ending = {"status": "stopped" if stopped else "complete", "seconds": history.seconds, "files": record.checksums()}
+    closed = manifest.model_copy(update=ending)
+    record.write_manifest(closed)
+    return closed
+
+
+def check_whole(record: RunRecord, run: Run, splits: Splits, last_step: int) -> None:
+    steps = [line["step"] for line in record.steps()]
+    if steps != list(range(1, last_step + 1)):
+        raise KlreproError(f"The record has {len(steps)} steps, and should have each of {last_step} once.")
+    epochs = [epoch_of(step, run.steps_per_epoch) for step in range(last_step + 1) if run.evaluates_at(step)]
+    for split in EVALUATED_SPLITS:
+        for epoch in epochs:
+            answers = record.read_answers(split, epoch) if record.answers_file(split, epoch).exists() else []
+            check_answers(answers, [problem.id for problem in splits[split]], f"{split} at epoch {epoch}")

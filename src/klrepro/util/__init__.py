@@ -1,0 +1,1 @@
+"""Errors, files, paths and the terminal. Nothing here knows about training."""

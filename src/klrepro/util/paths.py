@@ -1,0 +1,48 @@
+"""Where the workflow's own files are, and where a study's files go."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+PACKAGE = Path(__file__).resolve().parents[1]
+
+# A wheel carries the Snakefile, recipes and protocol inside the package; a checkout has them at its top.
+WORKFLOW_ROOT = PACKAGE / "bundled" if (PACKAGE / "bundled").is_dir() else PACKAGE.parents[1]
+
+REFERENCE_RESULTS = WORKFLOW_ROOT / "results/reference"
+PREPARED = Path("data/prepared")
+SHARED_MEMORY = Path("/dev/shm")
+
+
+@dataclass(frozen=True)
+class Folders:
+    """The folders that a user can move. Relative ones start at the working directory."""
+
+    results: Path = Path("results")
+    scratch: Path = Path("scratch")
+    gsm8k: Path | None = None
+
+    def smoke_tests(self, study: Path) -> Path:
+        return self.scratch / study / "rehearsals"  # the name that released studies have on disk
+
+    rehearsals = smoke_tests
+
+
+def user_path(text: str) -> Path:
+    """The shell does not expand the ~ in KEY=~/path. An unknown user's name is left as it is."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111
+
+
+def nearest_existing(path: Path) -> Path:
+    """The path itself, or else what it would be made in."""
+    return next(place for place in (path, *path.absolute().parents) if place.exists())
+
+
+def study_folder(study: str, base: str | None) -> Path:
+    """A study's place under both results and scratch."""
+    return Path(study if base in (None, "mini") else f"{study}-{base}")
+
+
+def run_folder(arm: str, seed: int | str) -> Path:
+    """A run's place inside its study's folder, under both results and scratch."""
+    return Path(arm) / f"seed-{seed}"

@@ -1,0 +1,157 @@
+"""Reads a user's table of rows from JSON, JSONL, CSV or parquet, gzipped or not. Its name says which."""
+
+import csv
+import gzip
+import io
+import json
+import re
+import zlib
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from klrepro.util.errors import InputError, brief
+from klrepro.util.text import decode_text
+
+MAX_BYTES = 500_000_000
+
+_DELIMITERS = ",;\t|"
+_MAX_TITLE_ROWS = 30
+_NOT_BLANK = re.compile(r"[^ \t\n\ufeff]")  # files that were joined keep their byte-order marks
+_HOW_TO_QUOTE = "Text with the delimiter, a quote or a line break needs double quotes, and its own doubled."
+
+IsHeader = Callable[[Collection[str]], bool]
+
+
+@dataclass(frozen=True)
+class Row:
+    place: str
+    values: dict[str, Any]
+    """By column name, in lower case and with underscores for spaces."""
+    dot_may_group: bool = False
+    """In a file with semicolons, 1.234 may be over a thousand."""
+
+
+def read_bytes(path: Path) -> bytes:
+    """Unpacks gzip. A file is refused as soon as it is known to be too large."""
+    try:
+        _check_size(path, path.stat().st_size)
+        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except (gzip.BadGzipFile, zlib.error, EOFError) as error:
+        raise InputError(f"{path} is a damaged gzip file ({brief(error)}).") from None
+    except OSError as error:
+        raise InputError(f"Could not read {path}: {error.strerror}.") from None
+    _check_size(path, len(content))
+    return content
+
+
+def read_rows(path: Path, is_header: IsHeader, columns_wanted: str) -> Iterator[Row]:
+    content, kind = read_bytes(path), Path(path.name.lower().removesuffix(".gz")).suffix
+    if kind in (".parquet", ".pq"):
+        return _parquet_rows(path, content)
+    if kind in (".xlsx", ".xls", ".ods", ".zip"):
+        raise InputError(f"{path} is a workbook or an archive. Save the sheet as CSV.")
+    lines = io.StringIO(text := decode_text(content, path), newline=None)
+    if kind in (".json", ".jsonl", ".ndjson") or (kind not in (".csv", ".tsv") and text.lstrip()[:1] in "{["):
+        return _json_rows(path, lines.read())
+    return _csv_rows(path, lines, is_header, columns_wanted)
+
+
+def _check_size(path: Path, size: int) -> None:
+    if size > MAX_BYTES:
+        raise InputError(f"{path} holds more than {MAX_BYTES // 10**6} MB, which is the limit. Split it.")
+
+
+def _name(column: Any) -> str:
+    return "_".join(str(column).lower().replace("-", " ").split())
+
+
+def _row(place: str, pairs: Any, dot_may_group: bool = False) -> Row:
+    values: dict[str, Any] = {}
+    for column, value in pairs:
+        if (name := _name(column)) and values.setdefault(name, value) != value and value == value:  # NaN differs
+            raise InputError(f"{place}: two columns are named '{name}', and they differ.")
+    return Row(place, values, dot_may_group)
+
+
+def _json_rows(path: Path, text: str) -> Iterator[Row]:
+    """The documents of a file, one after another: each line's in JSONL, and the only one in JSON."""
+
+    def once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(values := dict(pairs)) < len(pairs):
+            _row(place, pairs)
+        return values
+
+    decoder, line, start, end = json.JSONDecoder(object_pairs_hook=once_each), 1, 0, 0
+    while found := _NOT_BLANK.search(text, end):
+        line, start = line + text.count("\n", start, found.start()), found.start()
+        place = f"{path}, line {line}"
+        try:
+            document, end = decoder.raw_decode(text, start)
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{place}: not valid JSON ({error}).") from None
+        is_alone = not (_NOT_BLANK.search(text, 0, start) or _NOT_BLANK.search(text, end))
+        listed = _listed_rows(document) if is_alone else None
+        for number, item in enumerate([document] if listed is None else listed, 1):
+            place = place if listed is None else f"{path}, item {number}"
+            if not isinstance(item, dict):
+                raise InputError(f"{place}: expected a JSON object, and found {json.dumps(item)[:40]}.")
+            yield _row(place, item.items())
+
+
+def _listed_rows(document: Any) -> list[Any] | None:
+    """The rows of a file that is one document: a list, an object around one list, or pandas' columns."""
+    if not isinstance(document, dict):
+        return document if isinstance(document, list) else None
+    lists = [value for value in document.values() if isinstance(value, list) and value and isinstance(value[0], dict)]
+    if len(lists) == 1 and all(_name(key) not in ("output", "resps") for key in document):
+        return lists[0]
+    columns = [list(value.values()) if isinstance(value, dict) else value for value in document.values()]
+    if len(columns) > 1 and all(isinstance(column, list) and len(column) == len(columns[0]) for column in columns):
+        return [dict(zip(document, values, strict=True)) for values in zip(*columns, strict=True)]
+    return None
+
+
+def _csv_rows(path: Path, lines: io.StringIO, is_header: IsHeader, columns_wanted: str) -> Iterator[Row]:
+    csv.field_size_limit(MAX_BYTES)
+    skipped, delimiter, header = _find_header(path, lines, is_header, columns_wanted)
+    spaced = all(name.startswith(" ") for name in header[1:])  # typed by hand, as "id, output, gold"
+    reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=spaced)
+    named, place = max(count for count, name in enumerate(header, 1) if name.strip()), f"{path}, line {skipped + 1}"
+    try:
+        for cells in reader:
+            if "".join(cells).strip() and cells != header:
+                if len(cells) < named or "".join(cells[named:]).strip():
+                    raise InputError(f"{place}: {len(cells)} cells, where the header has {named}. {_HOW_TO_QUOTE}")
+                yield _row(place, zip(header, cells, strict=False), dot_may_group=delimiter == ";")
+            place = f"{path}, line {skipped + reader.line_num + 1}"
+    except csv.Error as error:
+        raise InputError(f"{place}: not valid CSV ({error}). {_HOW_TO_QUOTE}") from None
+
+
+def _find_header(path: Path, lines: io.StringIO, is_header: IsHeader, wanted: str) -> tuple[int, str, list[str]]:
+    for number, line in enumerate(islice(lines, _MAX_TITLE_ROWS), 1):
+        for delimiter in _DELIMITERS:
+            cells = [cell.replace('"', "") for cell in next(csv.reader([line], delimiter=delimiter), [])]
+            if is_header([_name(cell) for cell in cells]):
+                return number, delimiter, cells
+    raise InputError(f"{path}, line 1: no header with {wanted} is here or in the next {_MAX_TITLE_ROWS - 1} lines.")
+
+
+def _parquet_rows(path: Path, content: bytes) -> Iterator[Row]:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    number = size = 0
+    try:
+        file = pq.ParquetFile(io.BytesIO(content))
+        _check_size(path, sum(file.metadata.row_group(group).total_byte_size for group in range(file.num_row_groups)))
+        for batch in file.iter_batches(256):
+            _check_size(path, size := size + batch.nbytes)  # repeated values are stored only once
+            for values in batch.to_pylist():
+                yield _row(f"{path}, row {(number := number + 1)}", values.items())
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        raise InputError(f"{path} is not a readable parquet file ({brief(error)})") from None

@@ -1,0 +1,151 @@
+import gzip
+import io
+import json
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from klrepro.analysis.answer_files import compare_files, score_file
+from klrepro.util import tables
+from klrepro.util.errors import InputError
+
+ROWS = [
+    {"id": "a", "output": 'So, "x";\n#### 1000', "gold": "1,000"},
+    {"id": "b", "output": "It is 7.\u2028", "gold": "7"},
+    {"id": "c", "output": "", "gold": "-2.5"},
+]
+CSV = 'id,output,gold\na,"So, ""x"";\n#### 1000","1,000"\nb,It is 7.\u2028,7\nc,,-2.5\n'
+NUMBERS = [row | {"gold": gold} for row, gold in zip(ROWS, [1000.0, 7, -2.5], strict=True)]
+
+
+def jsonl(rows):
+    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+
+
+def parquet(rows):
+    pq.write_table(pa.Table.from_pylist(rows), content := io.BytesIO())
+    return content.getvalue()
+
+
+def saved(folder, name, content):
+    (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return folder / name
+
+
+def harness_log():
+    return jsonl(
+        {"doc_id": row["id"], "target": f"2+2=4\n#### {row['gold']}", "resps": [[row["output"]]], "filter": name}
+        for name in ("strict-match", "flexible-extract")
+        for row in ROWS
+    )
+
+
+FORMS = {
+    "plain.jsonl": jsonl(ROWS),
+    "packed.jsonl.gz": gzip.compress(jsonl(ROWS).encode()),
+    "windows.jsonl": ("\n" + jsonl(ROWS)).replace("\n", "\r\n\r\n").encode("utf-8-sig"),
+    "numbers.jsonl": jsonl(NUMBERS),
+    "list.json": json.dumps(ROWS, indent=2),
+    "wrapped.json": json.dumps({"model": "m", "rows": ROWS}),
+    "columns.json": json.dumps({key: {str(n): row[key] for n, row in enumerate(ROWS)} for key in ROWS[0]}),
+    "numbers.parquet": parquet(NUMBERS),
+    "harness.jsonl": harness_log(),
+    "plain.csv": CSV,
+    "utf16.csv": CSV.replace("\n", "\r\n").encode("utf-16"),
+    "titled.csv": "My answers,,\n\n" + CSV.replace("id,output,gold", "ID,Output ,Ground Truth") + ",,\n\n",
+    "excel.csv": 'sep=;\nid;output;gold;\na;"So, ""x"";\n#### 1000";1000.0;\nb;It is 7.;7;\nc;;-2.50;\n',
+    "tabs.txt": "id\toutput\tgts\na\t#### 1,000\t1E+03\nb\t7\t7\nc\t\t\u22122.5\n",
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_every_way_of_saving_gives_the_same_scores(tmp_path, name):
+    scores = score_file(saved(tmp_path, name, FORMS[name]))
+    assert [tuple(row.values()) for row in scores["rows"]] == [
+        ("a", True, True),
+        ("b", False, True),
+        ("c", False, False),
+    ]
+    assert (scores["n"], scores["strict"], scores["lenient"]) == (3, 1 / 3, 2 / 3)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", "", "has no rows"),
+        ("a.jsonl", jsonl(ROWS) + '{"output": "x", "gold": 1\n{}', "line 4: not valid JSON"),
+        ("a.jsonl", jsonl(ROWS) + "7\n", "line 4: expected a JSON object"),
+        ("a.jsonl", jsonl(ROWS) + '{"output": "x"}', "line 4: there is no 'gold'"),
+        ("a.jsonl", '{"output": null, "gold": 1}', "line 1: 'output' is empty"),
+        ("a.jsonl", '{"output": "x", "gold": NaN}', "'gold' is not text or a number"),
+        ("a.jsonl", '{"output": "x", "gold": true}', "'gold' is not text or a number"),
+        ("a.jsonl", '{"output": ["x", "y"], "gold": 1}', "holds 2 values"),
+        ("a.jsonl", '{"output": "x", "gold": 1, "gold": 2}', "two columns are named 'gold'"),
+        ("a.json", "[" * 100_000, "not valid JSON"),
+        ("a.csv", "text,answer\nx,1\n", "no header with the columns output and gold"),
+        ("a.csv", "output,gold\nx,1\n1,000,5\n", "line 3: 3 cells, where the header has 2"),
+        ("a.csv", 'output,gold\nx,1\n"open,2\ny,3\n', "line 3: not valid CSV"),
+        ("a.csv", "output,gold\nx,\n", "line 2: the gold '' is not a number"),
+        ("a.csv", "id,output,gold\n1,x,2\nTotal,,2\n", "line 3: this looks like a row of totals"),
+        ("a.csv", "output;gold\nx;2,5\n", "line 2: the gold '2,5' is not a number"),
+        ("a.csv", "output;gold\nx;1.250\n", "a thousands or a decimal point"),
+        ("a.csv", "output,gold\ncaf\xe9,1\n".encode("cp1252"), "line 2: not UTF-8"),
+        ("a.gz", gzip.compress(CSV.encode(), mtime=0)[:-9], "damaged gzip"),
+        ("a.parquet", parquet(ROWS)[:-9], "not a readable parquet"),
+        ("a.xlsx", b"PK\x03\x04", "Save the sheet as CSV"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_broken_input_is_refused_with_file_line_and_cause(tmp_path, name, content, message):
+    with pytest.raises(InputError) as refusal:
+        score_file(saved(tmp_path, name, content))
+    assert name in str(refusal.value)
+    assert message in str(refusal.value)
+
+
+@pytest.mark.parametrize("pack", [str, lambda text: gzip.compress(text.encode()), lambda text: parquet(ROWS * 500)])
+def test_the_size_limit_counts_what_a_file_unpacks_to(tmp_path, monkeypatch, pack):
+    monkeypatch.setattr(tables, "MAX_BYTES", 5000)
+    with pytest.raises(InputError, match="which is the limit"):
+        score_file(saved(tmp_path, "a", pack(jsonl(ROWS * 500))))
+
+
+def outcomes(rights, **more):
+    return [{"id": id, "output": f"#### {int(right)}", "gold": 1} | more for id, right in enumerate(rights)]
+
+
+def test_compare_pairs_by_id_across_formats(workspace):
+    saved(workspace.folder, "a.jsonl", jsonl(outcomes([1] + [0] * 7 + [1] * 2)))
+    rows = [f"{row['id']}.0,{row['output']},1\n" for row in outcomes([0] + [1] * 9)]
+    saved(workspace.folder, "b.csv", "id,output,gold\n" + "".join(reversed(rows)))
+    found = json.loads(workspace.klrepro("compare", "a.jsonl", "b.csv", "--json").stdout)
+    assert (found["n"], found["difference"], found["p"]) == (10, 0.6, pytest.approx(18 / 256))
+    assert -0.1 < found["ci"][0] < 0.6 < found["ci"][1] < 1
+    assert "strict 30.00%" in workspace.klrepro("score", "a.jsonl").stdout
+
+
+def test_verls_dumps_are_paired_by_their_prompts(tmp_path):
+    def dump(name, outputs):
+        rows = [{"input": prompt, "output": text, "gts": "1", "uid": name + prompt} for prompt, text in outputs.items()]
+        return saved(tmp_path, name, jsonl(rows))
+
+    before, after = dump("0.jsonl", {"p": "It is 1", "q": "2"}), dump("9.jsonl", {"q": "2", "p": "#### 1"})
+    assert [compare_files(before, after, score)["difference"] for score in ("strict", "lenient")] == [0.5, 0]
+
+
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [
+        (outcomes([1]), r"ids do not match: 1 of those in .*a.jsonl"),
+        (outcomes([1, 1, 1]), r"ids do not match: 1 of those in .*b.jsonl"),
+        (outcomes([1, 1]) * 2, "line 3: the id 0 is a duplicate"),
+        (outcomes([1, 1], id=None), "there is no id"),
+        (outcomes([1, 1], gold=2), "has two golds"),
+    ],
+)
+def test_compare_refuses_what_does_not_pair(tmp_path, other, message):
+    with pytest.raises(InputError, match=message):
+        compare_files(
+            saved(tmp_path, "a.jsonl", jsonl(outcomes([1, 0]))), saved(tmp_path, "b.jsonl", jsonl(other)), "strict"
+        )

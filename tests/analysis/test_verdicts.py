@@ -1,0 +1,243 @@
+import fnmatch
+
+import pytest
+
+from klrepro.analysis.study import analyse
+from klrepro.analysis.verdicts import judge_claims, why_out_of_scope
+from klrepro.plan.runs import make_plan
+from klrepro.protocol.rules import load_protocol
+from klrepro.protocol.scope import harmless_among
+from klrepro.recipe.load import flatten
+from klrepro.record.manifest import Source
+from klrepro.tasks.prepare import prepare_data
+from klrepro.tasks.problems import digest_of_splits, read_splits
+from records import expect_run, write_record
+
+H100 = {"name": "NVIDIA H100 80GB HBM3", "memory_gb": 85.5}
+FIRST_PROTOCOL = "dc08e481d66361f642758dbf7479fbe0bdcdbce7b4c995701897667d46f4cbaf"
+ON_PAPER = "base=paper"
+
+
+def claims_of(results):
+    (folder,) = results.iterdir()
+    return {claim.id: claim for claim in judge_claims(analyse(folder))}
+
+
+def write(results, study="paper", arm="kl_ppo", seed=1, scores=(0.36, 0.56), settings="", **changed):
+    write_record(results, study, arm, seed, [round(1319 * score) for score in scores], settings=settings, **changed)
+
+
+def write_seeds(results, *arguments, seeds=(1, 2, 3), **changed):
+    for seed in seeds:
+        write(results, *arguments, seed=seed, **changed)
+
+
+@pytest.mark.parametrize(
+    ("start", "end", "verdict"),
+    [
+        (0.36, 0.56, "reproduced"),
+        (0.36, 0.60, "inconclusive"),
+        (0.36, 0.85, "not reproduced"),
+        (0.01, 0.56, "not reproduced"),
+        (0.40, 0.10, "not reproduced"),
+    ],
+)
+def test_start_and_end_must_both_hold(tmp_path, start, end, verdict):
+    write_seeds(tmp_path, scores=(start, 0.56, end))
+    claims = claims_of(tmp_path)
+    assert (claims["accuracy"].verdict, "lenient" in claims["accuracy"].reason) == (verdict, True)
+    assert list(claims) == [id for id in load_protocol().claims if id != "origin_accuracy"]
+    assert claims["speed"].verdict == claims["memory"].verdict == claims["collapse"].verdict == "not tested"
+
+
+@pytest.mark.parametrize(
+    ("changed", "reason"),
+    [
+        ({"study": "origin"}, "this is the study 'origin'"),
+        ({"model": Source(name="other/model", revision="1")}, "other/model"),
+        ({"settings": "verl.algorithm.gamma=0.5"}, "changed: verl"),
+        ({"settings": "actor.lr=1e-5", "changes": []}, "changed: actor.lr"),  # by editing a recipe file
+        ({"settings": "format_score=0.1", "changes": []}, "changed: format_score"),
+        ({"settings": "model.revision=v2", "changes": []}, "changed: model.revision"),
+        ({"settings": "model.stop_tokens=[]", "changes": []}, "changed: model.stop_tokens"),
+        ({"settings": "data.dev=10", "changes": []}, "changed: data.dev"),
+        ({"settings": "verl.algorithm.gamma=0.5", "changes": []}, "changed: verl.algorithm.gamma"),
+        ({"settings": "format_score=0.1", "changes": [], "protocol_hash": FIRST_PROTOCOL}, "changed: format_score"),
+        ({"prompt": "Answer after ####."}, "The prompt was changed"),
+        ({"dataset": Source(name="gsm8k", revision="sha256:0")}, "not the protocol's"),
+        ({"protocol_hash": "0"}, "a protocol that this klrepro does not have"),
+        ({"settings": "epochs=2"}, "changed: epochs"),
+        ({"settings": "hardware.ranks=4", "changes": []}, "this ran on 4"),
+        ({"status": "unfinished"}, "unfinished"),
+    ],
+)
+def test_the_right_numbers_from_another_experiment_do_not_pass_for_the_claim(tmp_path, changed, reason):
+    write(tmp_path, **changed)
+    claim = claims_of(tmp_path)["accuracy"]
+    assert (claim.verdict, reason in claim.reason) == ("not tested", True), claim
+    assert changed == {"status": "unfinished"} or "56.0%" in claim.observed
+
+
+def test_changes_that_leave_the_maths_alone_still_test_the_claim_and_are_named(tmp_path):
+    harmless = {
+        "micro_batch": 8,
+        "rollout.tensor_parallel": 4,
+        "save_every": 3,
+        "verl.actor_rollout_ref.actor.fsdp_config.param_offload": True,
+        "verl.actor_rollout_ref.actor.use_dynamic_bsz": True,
+        "verl.actor_rollout_ref.model.use_fused_kernels": True,
+        "verl.actor_rollout_ref.rollout.max_num_seqs": 512,
+    }
+    settings = " ".join(f"{key}={value}" for key, value in harmless.items())
+    write_seeds(tmp_path, settings=f"{settings} rollout.engine=vllm precision=bfloat16 running.max_save_share=1")
+    claim = claims_of(tmp_path)["accuracy"]
+    assert claim.verdict == "reproduced"
+    assert claim.reason.endswith(f"Changed, as the protocol allows: {', '.join(harmless)}.")
+
+
+def test_every_recipe_key_is_either_part_of_the_claims_or_declared_harmless():
+    protocol, keys = load_protocol(), {key for key, _ in flatten(make_plan("paper").recipe.model_dump())} - {"verl"}
+    in_each_scope = {"model.name", "data.name", "hardware.ranks"}
+    assert keys - harmless_among(keys, protocol) == set(protocol.recipe) | in_each_scope
+
+
+def test_every_harmless_pattern_names_a_real_key():
+    config = make_plan("paper").runs[0].config
+    keys = dict(flatten(config["recipe"] | {"verl": config["verl"]}))
+    assert [pattern for pattern in load_protocol().harmless_changes if not fnmatch.filter(keys, pattern)] == []
+
+
+def test_the_protocols_problems_are_those_that_paper_prepares(tmp_path, gsm8k_folder):
+    prepare_data(make_plan("paper").recipe.data, tmp_path, gsm8k_folder)
+    assert load_protocol().problems == f"sha256:{digest_of_splits(read_splits(tmp_path))}"
+
+
+@pytest.mark.parametrize(
+    ("scores", "verdict"),
+    [((0.36, 0.56), "inconclusive"), ((0.36, 0.85), "inconclusive"), ((0.14, 0.56), "not reproduced")],
+)
+def test_with_too_few_seeds_only_the_start_can_decide(tmp_path, scores, verdict):
+    write_seeds(tmp_path, seeds=(1, 2), scores=scores)
+    claim = claims_of(tmp_path)["accuracy"]
+    assert (claim.verdict, "takes 3 seeds, and this rests on 2" in claim.reason) == (verdict, verdict == "inconclusive")
+
+
+def test_a_run_is_judged_by_the_protocol_that_it_ran_under_and_several_must_agree(tmp_path):
+    write(tmp_path, protocol_hash=FIRST_PROTOCOL)
+    assert claims_of(tmp_path)["accuracy"].verdict == "reproduced"  # that one asked for no more seeds
+    write(tmp_path, seed=2, started="2027-01-01T00:00:00+00:00")
+    assert "several protocols, which disagree" in claims_of(tmp_path)["accuracy"].reason
+    write(tmp_path, seed=3, started="2027-01-01T00:00:00+00:00")
+    assert claims_of(tmp_path)["accuracy"].verdict == "reproduced"
+
+
+def test_a_verdict_names_the_run_that_was_rolled_back(tmp_path):
+    write_seeds(tmp_path, seeds=(1, 3))
+    write(tmp_path, seed=2, events=[(1, "rollback", {"to_step": 0, "lr": 1e-7})])
+    claim = claims_of(tmp_path)["accuracy"]
+    assert claim.verdict == "reproduced"
+    assert claim.reason.endswith("Seed 2 of kl_ppo was rolled back, and went on at a learning rate of 1e-07.")
+
+
+def test_no_verdict_is_given_while_a_seed_is_to_come(tmp_path):
+    write(tmp_path)
+    expect_run(tmp_path / "paper", "kl_ppo", 2)
+    assert claims_of(tmp_path)["accuracy"].reason == "Seed 2 of kl_ppo is unfinished."
+
+
+def test_a_stopped_run_counts_at_its_last_evaluated_epoch(tmp_path):
+    write(tmp_path, scores=(0.36, 0.5, 0.56))
+    write(tmp_path, seed=2, scores=(0.36, 0.1), status="stopped", epochs=2, events=[(2, "stopped", {})])
+    assert analyse(tmp_path / "paper").arms["kl_ppo"].epochs[2].strict == pytest.approx(0.33, abs=0.001)
+    assert claims_of(tmp_path)["accuracy"].verdict == "inconclusive"
+
+
+@pytest.mark.parametrize(("end", "verdict"), [(0.567, "reproduced"), (0.53, "inconclusive"), (0.4, "not reproduced")])
+def test_origin_judges_only_the_baselines_final_score(tmp_path, end, verdict):
+    write_seeds(tmp_path, "origin", "verl_baseline", scores=(0.001, end))
+    write(tmp_path, "origin")
+    claims = claims_of(tmp_path)
+    assert (claims["origin_accuracy"].verdict, claims["accuracy"].verdict) == (verdict, "not tested")
+
+
+@pytest.mark.parametrize(
+    ("dev", "events", "collapsed"),
+    [
+        ((5, 8, 2), [], True),
+        ((8, 1, 8), [], True),
+        ((5, 8, 4), [], False),
+        ((0, 0, 0), [], False),
+        ((5, 6, 7), [(2, "export", {"finite": False})], True),
+    ],
+)
+def test_collapse_is_read_from_dev_and_the_weights(tmp_path, dev, events, collapsed):
+    write_record(tmp_path, strict=(9, 0, 0), dev=dev, events=events)
+    assert analyse(tmp_path / "mini").runs[0].has_collapsed(load_protocol().collapse_rule) == collapsed
+
+
+def write_collapses(results, with_kl, without_kl, seeds, suffix="", settings=ON_PAPER):
+    for arm, count in (("kl_ppo", with_kl), ("no_kl", without_kl)):
+        for seed in range(seeds):
+            write(results, "collapse", arm + suffix, seed, settings=settings, dev=(99, 0 if seed < count else 99))
+
+
+@pytest.mark.parametrize(
+    ("with_kl", "without_kl", "seeds", "verdict"),
+    [(2, 7, 10, "reproduced"), (0, 0, 10, "inconclusive"), (0, 4, 4, "inconclusive"), (4, 4, 10, "not reproduced")],
+)
+def test_the_collapse_verdict(tmp_path, with_kl, without_kl, seeds, verdict):
+    write_collapses(tmp_path, with_kl, without_kl, seeds)
+    assert claims_of(tmp_path)["collapse"].verdict == verdict
+
+
+def test_a_raised_rate_is_observed_and_tests_nothing(tmp_path):
+    write_collapses(tmp_path, 1, 3, 3, "_lr_x10")
+    claim = claims_of(tmp_path)["collapse"]
+    assert claim.verdict == "not tested"
+    assert "At learning rate 1e-05, 3 of 3 runs collapsed without KL and 1 of 3 with it" in claim.observed
+
+
+@pytest.mark.parametrize(
+    ("idle", "swing", "verdict"),
+    [
+        ([0.29, 0.3, 0.31], [2, 2.1, 2], "reproduced"),
+        ([0.05, 0.06, 0.05], [0.5, 0.51, 0.5], "not reproduced"),
+        ([0.3, 0.3], [2, 2], "inconclusive"),
+    ],
+)
+def test_the_overlap_verdicts(tmp_path, idle, swing, verdict):
+    for seed, (share, factor) in enumerate(zip(idle, swing, strict=True)):
+        for arm, size in (("overlap_0.1", 1), ("overlap_0.4", 1), ("overlap_0.8", factor)):
+
+            def metrics(step, size=size, share=share):
+                return {"gpu/idle_share": share, "actor/reward_kl_penalty": 0.1 * step + 0.01 * size * (step % 2)}
+
+            write(tmp_path, "overlap", arm, seed, [0.5] * 4, ON_PAPER, metrics=metrics)
+    claims = claims_of(tmp_path)
+    assert (claims["overlap_idle"].verdict, claims["overlap_variance"].verdict) == (verdict, verdict)
+
+
+@pytest.mark.parametrize(
+    ("metrics", "changed", "verdict"),
+    [
+        ({}, {}, "reproduced"),
+        ({"actor/reward_kl_penalty": 0.02}, {}, "not reproduced"),
+        ({"actor/ppo_kl": -0.02}, {}, "not reproduced"),
+        ({"timing_s/update_actor": 30}, {}, "not reproduced"),
+        ({"timing_s/update_actor": 30}, {"gpu": H100}, "inconclusive"),
+        ({}, {"events": [(1, "rollback", {"to_step": 0, "lr": 1e-7})]}, "inconclusive"),
+    ],
+)
+def test_the_health_verdict(tmp_path, metrics, changed, verdict):
+    write_seeds(tmp_path, scores=[0.5] * 7, metrics=lambda step: metrics, **changed)
+    assert claims_of(tmp_path)["health"].verdict == verdict
+
+
+@pytest.mark.parametrize(
+    "id", ["accuracy", "origin_accuracy", "collapse", "overlap_idle", "overlap_variance", "health"]
+)
+def test_the_recipes_as_shipped_are_in_each_claims_scope(tmp_path, id):
+    scope = getattr(load_protocol(), id).scope
+    for arm in scope.arms:
+        write_record(tmp_path, scope.study, arm, settings=f"base={scope.base}" if scope.base else "")
+    assert why_out_of_scope(analyse(next(tmp_path.iterdir())), scope) is None

@@ -1,0 +1,159 @@
+import json
+import os
+import pprint
+from pathlib import Path
+
+import numpy as np
+import pytest
+from verl.utils.logger.aggregate_logger import concat_dict_to_str
+from verl.utils.tracking import FileLogger
+
+from klrepro.audit.findings import audit_log
+from klrepro.audit.log import read_log
+from klrepro.protocol.rules import load_protocol
+from klrepro.util.errors import InputError
+from records import planned
+
+PREFIX = "\x1b[36m(TaskRunner pid=7, ip=10.0.0.1)\x1b[0m "
+BAR = "\rTraining Progress:  50%|\u2588\u2588  | 1/2 [00:09<00:09,  9.0s/it]"
+ACCURACY = "val-core/openai/gsm8k/acc/mean@1"
+
+
+@pytest.fixture
+def audit(tmp_path):
+    def audit(*logs):
+        for number, text in enumerate(logs):
+            (tmp_path / str(number)).write_text(text)
+        parsed = [read_log(tmp_path / str(number)) for number in range(len(logs))]
+        found = audit_log(parsed[0], parsed[1] if len(logs) > 1 else None, load_protocol())
+        return json.loads(json.dumps(found, allow_nan=False))
+
+    return audit
+
+
+def said(text):
+    return "".join(PREFIX + line + "\n" for line in text.splitlines())
+
+
+def step(number, **metrics):
+    return said(concat_dict_to_str({name.replace("__", "/"): value for name, value in metrics.items()}, number))
+
+
+def scores(found):
+    return [tuple(entry.values()) for entry in found["validation"]]
+
+
+def test_a_console_log_of_today(audit):
+    initial = {
+        "val-aux/openai/gsm8k/reward/mean@1": 0.9,
+        ACCURACY: np.float64(0.25),
+        "val-core/math/reward/mean@1": 0.125,
+    }
+    first, *rest = said(pprint.pformat(f"Initial validation metrics: {initial}")).splitlines(keepends=True)
+    log = [first, "(WorkerDict pid=8) 'a line': 0.5}\n", *rest]
+    for number, kl in enumerate([np.float64(1e-05), 0.01, np.float32(0.0625), float("nan")], 1):
+        log += [BAR, step(number, actor__reward_kl_penalty=kl, actor__ppo_kl=-0.02 * number, actor__grad_norm=kl)]
+    found = audit("".join(log) + said(pprint.pformat(f"Final validation metrics: { ({ACCURACY: 0.5}) }")))
+    assert scores(found) == [(0, "math", 0.125), (0, "openai/gsm8k", 0.25), (4, "openai/gsm8k", 0.5)]
+    first_over = {"0.005": 2, "0.015": 3, "0.05": 3}
+    assert found["reference_kl"] == {
+        "metric": "actor/reward_kl_penalty",
+        "median": 0.01,
+        "max": 0.0625,
+        "first_over": first_over,
+    }
+    assert (found["steps"], found["ppo_kl"]["first_over"]["0.05"], found["first_not_finite"]) == (4, 3, 4)
+
+
+def test_a_console_log_of_2024(audit):
+    found = audit(
+        "\x1b[2m\x1b[36m(main_task pid=1)\x1b[0m "
+        "\"Initial validation metrics: {'test_score/openai/gsm8k': 0.00076}\"\r\n"
+        "(main_task pid=1) step:0 - critic/kl:-0.000 - critic/lr(1e-4):0.100 - timing/update_actor:19.000\r\n"
+        "(main_task pid=1) step:1 - critic/kl:0.006 - timing/update_actor:20.659 - val/test_score/openai/gsm8k:0.458"
+        "\x1b[32m [repeated 2x across cluster]\x1b[0m\r\n"
+        "(main_task pid=1) \"Final validation metrics: {'val/test_score/openai/gsm8k': 0.5686}\"\r\n"
+    )
+    assert scores(found) == [(0, "openai/gsm8k", 0.00076), (1, "openai/gsm8k", 0.458), (2, "openai/gsm8k", 0.5686)]
+    assert found["reference_kl"]["first_over"] == {"0.005": 1, "0.015": None, "0.05": None}
+    assert (found["reference_kl"]["metric"], found["update_seconds"]["first_over"]) == ("critic/kl", {"20": 1})
+
+
+def test_verls_file_log(tmp_path, monkeypatch, audit):
+    monkeypatch.setenv("VERL_FILE_LOGGER_PATH", str(tmp_path / "file.jsonl"))
+    logger = FileLogger("a project", "an experiment")
+    logger.log({ACCURACY: 0.25}, 0)
+    logger.log({"actor/kl_loss": np.float64(0.02), "critic/kl": 0.0, "actor/grad_norm": float("nan")}, 1)
+    logger.finish()
+    found = audit((tmp_path / "file.jsonl").read_text() + '{"step": 2, "da')
+    assert (found["steps"], scores(found), found["first_not_finite"]) == (1, [(0, "openai/gsm8k", 0.25)], 1)
+    assert found["reference_kl"]["metric"] == "actor/kl_loss"
+
+
+def test_after_a_restart_only_the_surviving_steps_count(audit):
+    before = [step(number, critic__kl=0.1 * (number > 2), **{ACCURACY: 0.1}) for number in (1, 2, 3, 4)]
+    resumed = said(f"\"Initial validation metrics: {{'{ACCURACY}': 0.2}}\"")
+    found = audit("".join([*before, resumed, step(3, critic__kl=0.001)]))
+    assert (found["steps"], found["restarts"], found["reference_kl"]["max"]) == (3, 1, 0.001)
+    assert scores(found) == [(1, "openai/gsm8k", 0.1), (2, "openai/gsm8k", 0.2)]
+
+
+def test_a_file_that_is_no_log_is_refused(audit):
+    with pytest.raises(InputError, match="has no step of verl's"):
+        audit("step: 1\nhello\n")
+
+
+def timed_log(version, seconds, study="paper", settings="", gpu="NVIDIA A100-SXM4-80GB", memory=40):
+    steps = [
+        step(
+            number,
+            timing_s__step=seconds * (1 + number % 2 / 100) + pause.get("timing_s__testing", 0),
+            **pause,
+            **lengths,
+        )
+        for number, pause in enumerate([{}] * 8 + [{"timing_s__testing": 500}], 1)
+        for lengths in [
+            {"prompt_length__mean": 100, "response_length__mean": 200, "perf__max_memory_allocated_gb": memory}
+        ]
+    ]
+    config = said(pprint.pformat(planned(study, "kl_ppo", settings).runs[0].verl))
+    return f"Name: verl\nVersion: {version}\nGPU 0: {gpu} (UUID: GPU-1)\n{config}{''.join(steps)}"
+
+
+@pytest.mark.parametrize(("seconds", "verdict"), [(70, "reproduced"), (50, "not reproduced"), (60, "inconclusive")])
+def test_the_speed_verdict(audit, seconds, verdict):
+    found = audit(timed_log("0.9.1", 50), timed_log("0.2.0.post2", seconds, memory=50))["baseline"]
+    assert (found["tokens_per_second_ratio"], found["peak_memory_ratio"]) == pytest.approx((seconds / 50, 0.8))
+    assert [(claim["id"], claim["verdict"]) for claim in found["claims"]] == [
+        ("speed", verdict),
+        ("memory", "not tested"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("ours", "baseline", "reason"),
+    [
+        ({}, {"version": "0.3.0"}, "is of verl 0.3.0"),
+        ({}, {"version": ""}, "does not state its version"),
+        ({}, {"settings": "batch_size=512"}, "differ in: data.train_batch_size"),
+        ({}, {"gpu": "NVIDIA H100"}, "the same kind of GPU"),
+        ({"study": "origin"}, {"study": "origin"}, "about PPO with Qwen2.5-7B"),
+    ],
+)
+def test_only_the_same_workload_under_verl_0_2_judges_speed(audit, ours, baseline, reason):
+    found = audit(timed_log("0.9.1", 50, **ours), timed_log(**{"version": "0.2", "seconds": 70} | baseline))["baseline"]
+    assert (found["claims"][0]["verdict"], reason in found["claims"][0]["reason"]) == ("not tested", True)
+    assert found["tokens_per_second_ratio"]
+
+
+def test_a_public_log(workspace):
+    if not os.environ.get("KLREPRO_TEST_VERL_LOG"):
+        pytest.skip("set KLREPRO_TEST_VERL_LOG to the Qwen2-7B GPG log of github.com/diqiuzhuanzhuan/verldata")
+    log = Path(os.environ["KLREPRO_TEST_VERL_LOG"]).resolve()
+    found = json.loads(workspace.klrepro("audit", log, "--json").stdout)
+    gsm8k = {
+        entry["step"]: round(entry["score"], 3) for entry in found["validation"] if entry["source"] == "openai/gsm8k"
+    }
+    assert (found["steps"], gsm8k[0], gsm8k[210], max(gsm8k), found["reference_kl"]) == (210, 0.221, 0.879, 210, None)
+    assert "KL to the reference: not logged" in workspace.klrepro("audit", log, "--out", "plots").stdout
+    assert (workspace.folder / "plots/accuracy.png").read_bytes().startswith(b"\x89PNG")

@@ -1,0 +1,104 @@
+import re
+
+import pytest
+
+from klrepro.machine.hardware import detect_machine
+from klrepro.plan.choice import choose_study
+from klrepro.recipe.load import parse_settings
+from klrepro.util.errors import InputError
+from records import machine, planned
+from workspace import ROOT
+
+
+@pytest.mark.parametrize(
+    ("has", "study"),
+    [
+        (machine(8), "paper"),
+        (machine(7), "origin"),
+        (machine(8, gibibytes=40), "origin"),
+        (machine(8, memory_gb=128), "origin"),
+        (machine(1, gibibytes=22.5), "origin"),
+        (machine(1, gibibytes=16), "mini"),
+        (machine(8, gibibytes=32, capability=7.0), "mini"),
+        (machine(0), "mini"),
+    ],
+)
+def test_the_largest_study_that_fits_is_chosen(has, study):
+    chosen, reason = choose_study(None, {}, has)
+    assert chosen == study
+    assert has.describe() in reason
+    assert ("'paper' needs 8 GPUs of 80 GB" in reason) == (study != "paper")
+
+
+def test_a_study_that_does_not_fit_is_refused_with_what_would():
+    with pytest.raises(
+        InputError, match=r"(?s)needs 8 GPUs of 80 GB.* 2 x a card.*study=origin, study=pilot, study=mini"
+    ):
+        choose_study("paper", {}, machine(2))
+
+
+@pytest.mark.parametrize(
+    ("has", "setting"), [(machine(4), "hardware.ranks=4"), (machine(8, gibibytes=40), "hardware.gpu_memory_gb=40")]
+)
+def test_a_smaller_machine_is_told_the_settings_that_fit_it(has, setting):
+    with pytest.raises(InputError) as refusal:
+        choose_study("paper", {}, has)
+    (advice,) = re.findall("set='(.*)'", str(refusal.value))
+    assert setting in advice
+    assert advice in (ROOT / "docs/gpus.md").read_text()
+    assert choose_study("paper", parse_settings(advice.split()), has)[0] == "paper"
+
+
+@pytest.mark.parametrize(
+    ("study", "has", "at_once"),
+    [
+        ("origin", machine(8), 8),
+        ("origin", machine(8, memory_gb=100), 3),
+        ("paper", machine(8), 1),
+        ("paper", machine(16), 2),
+        ("mini", machine(8), 1),
+    ],
+)
+def test_runs_go_side_by_side_as_far_as_cards_and_memory_allow(study, has, at_once):
+    assert has.runs_at_once(planned(study, "kl_ppo", "").recipe.hardware) == at_once
+
+
+@pytest.mark.parametrize(
+    ("visible", "indices"), [(None, "012"), ("", ""), ("-1", ""), ("2,0", "20"), ("GPU-{}-1", "1"), ("1,-1,2", "1")]
+)
+def test_gpus_are_those_that_cuda_would_show(install_cards, monkeypatch, visible, indices):
+    uuid = install_cards("ggg")["KLREPRO_TEST_UUID"]
+    if visible is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible.format(uuid))
+    found = detect_machine()
+    assert ("".join(gpu.index for gpu in found.gpus), found.gpu_fault) == (indices, None)
+    assert all((round(gpu.memory_gb, 1), gpu.compute_capability) == (85.5, 9) for gpu in found.gpus)
+
+
+@pytest.mark.parametrize(
+    ("cards", "visible", "fault"),
+    [
+        ("!", None, "driver does not answer (NVML: RM has detected an NVML/RM version mismatch"),
+        ("m", "MIG-1234", "names the MIG instance MIG-1234"),
+        ("m", None, "GPU 0 (NVIDIA H100) is in MIG mode"),
+        ("n", None, "GPU 0 (NVIDIA H100) does not report its memory"),
+        ("gggggggl", None, "GPU 7 does not answer"),
+        ("gg", "7", "'7' in CUDA_VISIBLE_DEVICES does not name one of the 2 GPUs"),
+        ("gg", "1,1", "names GPU 1 twice"),
+    ],
+)
+def test_a_faulty_gpu_is_named_and_never_leads_to_a_smaller_study(install_cards, monkeypatch, cards, visible, fault):
+    install_cards(cards)
+    if visible:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    for asked in (None, "paper"):
+        with pytest.raises(InputError, match=re.escape(fault)):
+            choose_study(asked, {}, detect_machine())
+    assert choose_study("mini", {}, detect_machine())[0] == "mini"
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert choose_study(None, {}, detect_machine())[0] == "mini"
+
+
+def test_a_broken_card_that_was_not_asked_for_is_no_fault(install_cards, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", f"GPU-{install_cards('lg')['KLREPRO_TEST_UUID']}-1")
+    assert (len(detect_machine().gpus), detect_machine().gpu_fault) == (1, None)

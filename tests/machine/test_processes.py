@@ -1,0 +1,55 @@
+import os
+import signal
+import subprocess
+import time
+
+import psutil
+import pytest
+from ray.core.generated.common_pb2 import ActorDiedErrorContext
+from ray.exceptions import ActorDiedError, RayTaskError
+
+from klrepro.machine.processes import contained
+from klrepro.train.runtime.driver import describe
+from klrepro.train.supervisor.local_ray import start_local_ray
+
+# The grandchild leaves the session, ignores SIGTERM and is orphaned.
+ESCAPING = ["sh", "-c", "setsid sh -c 'trap \"\" TERM; echo $$ >pid.tmp; mv pid.tmp pid; exec sleep 600' &"]
+
+
+@pytest.mark.parametrize("ending", [None, signal.SIGINT, signal.SIGTERM])
+def test_descendants_end_and_other_processes_do_not(tmp_path, monkeypatch, ending):
+    monkeypatch.chdir(tmp_path)
+    earlier_handler, interrupted = signal.signal(signal.SIGINT, signal.default_int_handler), False
+    with subprocess.Popen(["sleep", "600"]) as bystander, (tmp_path / "log").open("wb") as log:
+        try:
+            with contained(ESCAPING, os.environ, log) as child:
+                child.wait()
+                while not (tmp_path / "pid").exists():
+                    time.sleep(0.01)
+                orphan = psutil.Process(int((tmp_path / "pid").read_text()))
+                if ending:
+                    signal.raise_signal(ending)
+        except KeyboardInterrupt:
+            interrupted = True
+        finally:
+            bystander_ran_on = bystander.poll() is None
+            bystander.kill()
+            signal.signal(signal.SIGINT, earlier_handler)
+    assert interrupted == bool(ending)
+    assert bystander_ran_on
+    assert not orphan.is_running()
+
+
+def test_ray_is_never_started_without_its_isolation(tmp_path, monkeypatch):
+    monkeypatch.setattr("ray.init", lambda **_: pytest.fail("Ray was started"))
+    with pytest.raises(RuntimeError, match="isolation_environment"):
+        start_local_ray(tmp_path, 1, {"env_vars": {}})
+
+
+def test_the_cause_of_a_failure_is_found_inside_rays_wrappers():
+    error = RayTaskError("run", "Traceback ...\nValueError: no such layer\n", ValueError("no such layer"), "worker")
+    assert describe(RayTaskError("run", "...", error, "runner").as_instanceof_cause()) == "ValueError: no such layer"
+    assert describe(ActorDiedError(error)) == "A worker could not start. ValueError: no such layer"
+    assert "The worker WorkerDict died" in describe(
+        ActorDiedError(ActorDiedErrorContext(class_name="WorkerDict", actor_id=b"0" * 16))
+    )

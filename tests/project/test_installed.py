@@ -1,0 +1,69 @@
+"""klrepro, installed outside its checkout."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from checkout import OFFLINE, PROJECT, copy_checkout, make_environment
+from klrepro.util.digests import digest_of_file
+from klrepro.util.paths import REFERENCE_RESULTS
+from workspace import PROBES, SMALL, Workspace
+
+
+class Installed(Workspace):
+    def __init__(self, folder, source, extra=None):
+        super().__init__(folder / "empty")
+        self.folder.mkdir()
+        self.commit = copy_checkout(checkout := folder / "checkout")
+        self.package = make_environment(folder / "an environment", extra) / "klrepro"
+        self.python = folder / "an environment/bin/python"
+        self.environment |= OFFLINE | {"PYTHONPATH": str(PROBES)}
+        place = f"git+{checkout.as_uri()}"
+        if source == "wheel":
+            subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel"], cwd=checkout, check=True)
+            place = next(checkout.glob("dist/*.whl")).as_uri()
+        requirement = f"klrepro{f'[{extra}]' if extra else ''} @ {place}"
+        subprocess.run([self.python, "-m", "pip", "install", requirement], env=self.environment, check=True)
+        checkout.rename(folder / "out of reach")
+
+    def contents(self):
+        return {path: path.is_file() and digest_of_file(path) for path in self.package.rglob("*")}
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_light_install_verifies_and_says_how_to_train(tmp_path, source):
+    installed = Installed(tmp_path, source)
+    before = installed.contents()
+    done = installed.klrepro("verify", REFERENCE_RESULTS / "mini", "--json")
+    assert json.loads(done.stdout)["ok"], done.stdout
+    for command in (["reproduce"], ["plan", "mini", "--set", "verl.data.shuffle=false"]):
+        done = installed.klrepro(*command)
+        assert (done.returncode, "with the extra [train]" in done.stderr) == (2, True)
+    (run, *_) = (plan := json.loads(installed.klrepro("plan", "paper", "--json").stdout))["runs"]
+    assert (run["verl"], plan["estimate"]["gpu_hours"] > 200, plan["claims"][0]["tested"]) == (None, True, True)
+    assert installed.klrepro("--version").stdout == f"klrepro {PROJECT['version']}\n"
+    assert (installed.contents(), list(installed.folder.iterdir())) == (before, [])
+
+    bundled = installed.package / "bundled/results/reference"
+    summaries = {path.relative_to(REFERENCE_RESULTS) for path in REFERENCE_RESULTS.glob("*/summary.json")}
+    assert {path.relative_to(bundled) for path in bundled.rglob("*.*")} == summaries
+
+    ask = "from klrepro.record.provenance import current_commit; print(current_commit())"
+    said = subprocess.run([installed.python, "-c", ask], env=installed.environment, capture_output=True, text=True)
+    assert said.stdout.strip() == (installed.commit if source == "git" else "None")
+
+
+@pytest.mark.slow
+def test_the_wheel_runs_the_default_study_in_an_empty_folder(tmp_path):
+    installed = Installed(tmp_path, "wheel", "train")
+    before = installed.contents()
+    shorter = [f"--set={setting}" for setting in ["epochs=1", *SMALL.split()]]
+    outcome = installed.watch([installed.python.with_name("klrepro"), "reproduce", "--arms=kl_ppo", *shorter])
+    assert outcome.exit_code == 0, outcome.output
+    manifest = installed.record("mini/kl_ppo/seed-1").read_manifest()
+    assert (manifest.status, manifest.commit) == ("complete", None)
+    assert installed.klrepro("verify", "results").returncode == 0
+    assert installed.contents() == before
+    assert (installed.contacts(), outcome.survivors()) == ([], [])

@@ -1,0 +1,66 @@
+"""The manual against the product. test_studies.py runs the README's commands, since they train."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+
+import pytest
+
+from checkout import OFFLINE, PROJECT, code_blocks, commands_in, copy_checkout, make_environment
+from klrepro.plan.runs import make_plan
+from klrepro.util.yaml_text import read_yaml
+from workspace import PROBES, ROOT
+
+PAGES = [ROOT / "README.md", ROOT / "results/reference/README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def test_the_reviewers_commands_work_in_the_light_install(tmp_path):
+    copy_checkout(checkout := tmp_path / "klrepro")
+    make_environment(tmp_path / "light")
+    environment = os.environ | OFFLINE | {"PATH": f"{tmp_path}/light/bin:{os.environ['PATH']}"}
+    environment |= {"PYTHONPATH": str(PROBES), "KLREPRO_TEST_CONTACTS": str(tmp_path / "contacts.txt")}
+    commands = commands_in("docs/checking.md")
+    assert commands[0][0] == "pip install ."
+    for command, comment in commands:
+        done = subprocess.run(command, shell=True, cwd=checkout, env=environment, capture_output=True, text=True)
+        assert done.returncode == ("exits with 1" in comment), (command, done.stdout, done.stderr)
+        assert "Traceback" not in done.stderr
+    assert (tmp_path / "light/bin/klrepro").exists()
+    assert not (tmp_path / "contacts.txt").exists()
+
+
+def test_ci_runs_the_readmes_test_command_and_no_other_is_left_out():
+    commands = [command for command, _ in commands_in("README.md")]
+    assert [shlex.split(command)[1] for command in commands] == ["snakemake", "klrepro", "pytest"]
+    assert f"\n{commands[-1]} " in (ROOT / ".ci/run").read_text()
+
+
+def test_the_examples_of_new_arms_and_studies_can_be_planned(tmp_path, monkeypatch):
+    monkeypatch.setattr("klrepro.recipe.load.RECIPES", shutil.copytree(ROOT / "recipes", tmp_path / "recipes"))
+    for block in code_blocks("docs/extending.md", "yaml"):
+        (tmp_path / block.splitlines()[0].removeprefix("# ")).write_text(block)
+    assert make_plan("mini", {"arms": "fixed_kl"}).runs[0].verl["algorithm"]["kl_ctrl"]["type"] == "fixed"
+    assert make_plan("small").recipe.model.name == "Qwen/Qwen2.5-1.5B-Instruct"
+    assert [run.recipe.kl.coef for run in make_plan("coefficient", {"seeds": 1}).runs] == [0.001, 0.01]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_every_link_leads_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings}, target
+
+
+def test_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in readme] == []
+
+
+def test_the_citation_is_of_this_version():
+    citation = read_yaml(ROOT / "CITATION.cff")
+    assert (citation["version"], citation["license"]) == (PROJECT["version"], PROJECT["license"])

@@ -1,0 +1,155 @@
+"""What 8ea7938 stored and offered. The pictures and the answer browser were cut from the study's report.html."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+import tarfile
+
+import pytest
+
+from klrepro.plan.runs import changed_since, make_plan
+from klrepro.protocol.rules import PROTOCOL_FILE, RELEASED_PROTOCOLS, find_protocol, protocol_hash
+from klrepro.recipe.load import parse_settings
+from klrepro.recipe.schema import Data
+from klrepro.record.store import RunRecord
+from klrepro.report.render import write_reports
+from klrepro.tasks.prepare import fingerprint_file, prepare_data
+from klrepro.util.errors import InputError
+from klrepro.util.files import read_json
+from klrepro.verify.study import verify_study
+from klrepro.workflow.request import read_request
+from workspace import ROOT
+
+RELEASED = ROOT / "tests/fixtures/released"
+STORED = RELEASED / "pilot"
+ANSWERS = STORED / "kl_ppo/seed-1/answers/test-1.jsonl.gz"
+JSON_COMMANDS = {
+    "plan": ["mini"],
+    "verify": [STORED],
+    "score": [ANSWERS],
+    "compare": [ANSWERS, ANSWERS],
+    "audit": [STORED / "kl_ppo/seed-1/metrics.jsonl"],
+}
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return shutil.copytree(STORED, tmp_path / "pilot")
+
+
+def keys_in(value, prefix=""):
+    """But for those of verl's config."""
+    if isinstance(value, list):
+        return {key for item in value for key in keys_in(item, prefix)}
+    items = value.items() if isinstance(value, dict) and not prefix.endswith("verl.") else ()
+    return {key for name, inner in items for key in {prefix + name, *keys_in(inner, f"{prefix}{name}.")}}
+
+
+def test_it_verifies_as_it_is_and_gains_the_new_keys_with_a_new_report(folder):
+    found = verify_study(STORED)
+    assert (found.faults, found.runs, "report version 1" in found.notes[0]) == ([], 3, True)
+    write_reports(folder, {})
+    again, summary = verify_study(folder), read_json(folder / "summary.json")
+    assert (again.faults, [note for note in again.notes if "version" in note]) == ([], [])
+    assert [(run["mean_reward"], run["mean_reference_kl"] == run["mean_kl"]) for run in summary["runs"]] == [
+        (0, True)
+    ] * 3
+    assert keys_in(read_json(STORED / "summary.json")) < keys_in(summary)
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "place"),
+    [
+        ("summary.json", '"verdict": "not tested"', '"verdict": "reproduced"', "claims[accuracy].verdict"),
+        ("summary.json", '"verdict": "not tested",', "", "claims[accuracy].verdict is nothing"),
+        ("summary.json", '"reason": "It', '"reason": "It holds. It', "claims[accuracy].reason"),
+        ("summary.json", '"lenient": 0', '"lenient": 1', "lenient is 1"),
+        ("summary.json", '"smallest_detectable": null', '"smallest_detectable": 0.1', "smallest_detectable"),
+        ("report.md", "NOT TESTED", "REPRODUCED", "report.md, line 3"),
+        ("report.html", ">not tested<", ">reproduced<", "report.html, line"),
+        ("tables/main.csv", "0.0", "0.5", "main.csv, line 2"),
+    ],
+)
+def test_an_earlier_version_excuses_only_what_it_did_otherwise(folder, name, old, new, place):
+    (folder / name).write_text((folder / name).read_text().replace(old, new, 1))
+    (fault,) = verify_study(folder).faults
+    assert place in fault
+
+
+def test_a_change_of_todays_protocol_leaves_earlier_results_valid(tmp_path, monkeypatch):
+    edited = PROTOCOL_FILE.read_text().replace("claims:\n", "claims:\n  new: A new claim\n")
+    (tmp_path / "protocol.yaml").write_text(edited.replace("confidence: 0.95", "confidence: 0.5"))
+    todays = protocol_hash()
+    monkeypatch.setattr("klrepro.protocol.rules.PROTOCOL_FILE", tmp_path / "protocol.yaml")
+    assert verify_study(STORED).faults == []
+    assert find_protocol(todays).confidence == 0.95, "keep it in eval/protocols: see docs/development.md"
+
+
+def test_a_released_protocol_cannot_be_edited(tmp_path, monkeypatch):
+    for path in shutil.copytree(RELEASED_PROTOCOLS, tmp_path / "protocols").iterdir():
+        path.write_text(path.read_text().replace('"tolerance": 0.05', '"tolerance": 0.5'))
+    monkeypatch.setattr("klrepro.protocol.rules.RELEASED_PROTOCOLS", tmp_path / "protocols")
+    with pytest.raises(InputError, match="no longer has the hash"):
+        write_reports(STORED)
+
+
+def test_the_manuals_settings_continue_it():
+    (settings,) = re.findall(r"set='(data.test=32 [^']*)'", (ROOT / "docs/faults.md").read_text())
+    for run in make_plan("pilot", parse_settings(settings.split())).runs:
+        assert changed_since(RunRecord(STORED / run.folder).read_manifest().config, run) == []
+
+
+def test_the_commands_flags_and_importable_names_still_work():
+    command = [sys.executable, ROOT / "tests/interface.py", "check", RELEASED / "interface.json"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.stdout.splitlines()[-1:] == ["[]"], done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("command", JSON_COMMANDS)
+def test_the_json_keys_are_still_there(workspace, command):
+    printed = json.loads(workspace.klrepro(command, *JSON_COMMANDS[command], "--json").stdout)
+    assert set(read_json(RELEASED / "json-keys.json")[command]) - keys_in(printed) == set()
+
+
+def test_the_config_keys_and_the_targets_are_still_there(workspace):
+    config = dict.fromkeys(["study", "base", "arms", "model", "gsm8k", "scratch", "results", "entity", "project"], "a")
+    config |= {"seeds": 2, "set": "epochs=2", "ray": "auto", "wandb": True, "share": True, "rehearse": True}
+    assert read_request(config).settings == {"epochs": 2, "base": "a", "seeds": 2, "arms": "a", "model.name": "a"}
+    rules = workspace.reproduce(flags=["--list-rules"]).output.split()
+    assert {"reproduce", "verify", "publish", "problems", "model", "rehearse", "train", "evaluate", "report"} < {*rules}
+
+
+@pytest.mark.slow
+def test_a_run_that_was_killed_in_its_last_step_resumes_and_verifies(workspace):
+    with tarfile.open(RELEASED / "interrupted.tar.xz") as archive:
+        archive.extractall(workspace.folder, filter="data")
+    record, prepared = workspace.record("mini/kl_ppo/seed-1"), workspace.folder / "data/prepared/generated-32-4-4"
+    prepare_data(Data(**record.read_manifest().config["recipe"]["data"]), prepared)
+    fingerprint_file(prepared).unlink()  # that release wrote none
+    before, begun = record.steps(), record.read_manifest()
+    sizes = "data.train=32 data.dev=4 data.test=4 batch_size=16 micro_batch=8 critic.mini_batch=16"
+    outcome = workspace.reproduce("study=mini", "arms=kl_ppo", "model=./tiny", f"set=epochs=2 {sizes}")
+    assert (outcome.exit_code, "continuing from the checkpoint of step 2" in outcome.output) == (0, True), (
+        outcome.output
+    )
+    assert (len(before), len(record.steps()), record.steps()[:2]) == (3, 4, before[:2])
+    assert [note["adam_steps"] for note in workspace.notes("update")] == [3, 3, 4, 4]
+    assert record.read_manifest().protocol_hash == begun.protocol_hash != protocol_hash()
+    assert (verify_study(workspace.folder / "results/mini").faults, fingerprint_file(prepared).exists()) == ([], True)
+
+
+def test_an_old_path_gives_the_very_objects_and_no_others():
+    from klrepro.train.rehearsal import Rehearsal
+
+    from klrepro.workflow import plan_workflow
+
+    assert (Rehearsal.__module__, plan_workflow.__module__) == (
+        "klrepro.train.supervisor.smoke_test",
+        "klrepro.workflow.study",
+    )
+    exec("from klrepro.files import *", names := {})
+    assert names["read_json"] is read_json
+    with pytest.raises(ImportError):
+        exec("from klrepro.files import nothing")

@@ -1,0 +1,111 @@
+import math
+
+import numpy as np
+import pytest
+from statsmodels.stats.power import TTestPower
+from statsmodels.stats.proportion import confint_proportions_2indep
+
+from klrepro.analysis.study import analyse
+from klrepro.protocol.intervals import (
+    accuracy_interval,
+    gain_interval,
+    mcnemar_p,
+    mean_interval,
+    paired_interval,
+    risk_ratio_interval,
+)
+from klrepro.protocol.power import seeds_to_tell_apart, smallest_detectable
+from records import write_record
+
+TRIALS, ENOUGH = 600, 0.93  # 95% coverage falls under this about once in a hundred seeds
+
+
+def coverage(truth, draw):
+    rng = np.random.default_rng(0)
+    return np.mean([low <= truth <= high for low, high in (draw(rng) for _ in range(TRIALS))])
+
+
+def flags(rng, logits):
+    return rng.random(logits.shape) < 1 / (1 + np.exp(-logits))
+
+
+def test_seeds_that_agree_do_not_narrow_the_interval_below_wilsons():
+    assert accuracy_interval([0.5], 100, 0.95) == pytest.approx((0.4038, 0.5962), abs=1e-4)
+    assert accuracy_interval([0.5] * 20, 100, 0.95) == pytest.approx((0.4038, 0.5962), abs=1e-4)
+    assert gain_interval([9] * 20, [2] * 20, 100, 0.95) == pytest.approx(paired_interval(9, 2, 100, 0.95))
+
+
+@pytest.mark.parametrize("seed_spread", [0.0, 0.3, 1.0])
+def test_an_arms_intervals_cover_the_truth(seed_spread):
+    """Problems and seeds both vary, symmetrically on the logit scale, so accuracy is a half and the gain is 0."""
+
+    def answers(rng):
+        problems = rng.normal(0, 2, (1, 200))
+        return flags(rng, problems), flags(rng, problems + rng.normal(0, seed_spread, (3, 1)))
+
+    def gain(rng):
+        before, after = answers(rng)
+        return gain_interval((after & ~before).sum(1).tolist(), (before & ~after).sum(1).tolist(), 200, 0.95)
+
+    assert coverage(0.5, lambda rng: accuracy_interval(answers(rng)[1].mean(1).tolist(), 200, 0.95)) >= ENOUGH
+    assert coverage(0, gain) >= ENOUGH
+
+
+@pytest.mark.parametrize(("fixed", "broken", "n"), [(0.25, 0.05, 1319), (0.1, 0.1, 50), (0.03, 0, 40), (0.9, 0.02, 30)])
+def test_the_paired_interval_covers_the_truth(fixed, broken, n):
+    def draw(rng):
+        return paired_interval(*rng.multinomial(n, [fixed, broken, 1 - fixed - broken])[:2], n, 0.95)
+
+    assert coverage(fixed - broken, draw) >= ENOUGH
+
+
+def test_the_paired_interval_at_its_edges():
+    assert paired_interval(0, 0, 100, 0.95) == pytest.approx((-0.0370, 0.0370), abs=1e-4)  # z^2 / (n + z^2)
+    assert paired_interval(10, 0, 10, 0.95) == pytest.approx((0.4449, 1), abs=1e-4)  # (n - z^2) / (n + z^2)
+    assert paired_interval(0, 1, 1, 0.95)[0] == -1
+
+
+def test_mcnemar_is_exact_and_two_sided():
+    assert (mcnemar_p(7, 1), mcnemar_p(1, 7), mcnemar_p(0, 0), mcnemar_p(4, 4)) == pytest.approx(
+        (18 / 256, 18 / 256, 1, 1)
+    )
+
+
+def test_the_interval_between_arms_covers_the_truth():
+    assert coverage(0.02, lambda rng: mean_interval(rng.normal(0.02, 0.03, 3).tolist(), 0.95)) >= ENOUGH
+
+
+def test_the_risk_ratio_is_defined_for_every_outcome_and_covers_the_truth():
+    intervals = {(a, b): risk_ratio_interval(a, 10, b, 10, 0.95) for a in range(11) for b in range(11)}
+    for (a, b), (low, high) in intervals.items():
+        assert (low == 0, high == math.inf) == (a == 0, b == 0)
+        assert not (a and b) or low < a / b < high
+        assert not (a and b) or intervals[b, a] == pytest.approx((1 / high, 1 / low), rel=1e-4)
+    theirs = confint_proportions_2indep(6, 10, 2, 10, compare="ratio", method="score", correction=False)
+    assert intervals[6, 2] == pytest.approx(theirs)
+    for rate, base_rate in ((0.6, 0.2), (0.15, 0.05), (0.9, 0.3), (0.9, 0.9)):
+        truth, rates = rate / base_rate, [rate, base_rate]
+        assert coverage(truth, lambda rng, rates=rates: intervals[tuple(rng.binomial(10, rates))]) >= ENOUGH
+
+
+def test_the_seeds_that_a_difference_in_collapses_takes():
+    assert (seeds_to_tell_apart(0.2, 0.6, 0.95, 0.8), seeds_to_tell_apart(0.3, 0.9, 0.95, 0.8)) == (23, 10)
+
+
+@pytest.mark.parametrize("differences", [[0, 0.02], [0.01, 0.02, 0.06], [0.01, 0, -0.03, 0.02, 0.04]])
+def test_the_smallest_detectable_difference_has_the_stated_power(differences):
+    effect = smallest_detectable(differences, 0.95, 0.8) / np.std(differences, ddof=1)
+    assert TTestPower().power(effect, len(differences), 0.05, alternative="larger") > 0.8
+    assert TTestPower().power(effect, len(differences), 0.025, alternative="larger") == pytest.approx(0.8, abs=1e-4)
+
+
+def test_arms_are_paired_by_seed_and_corrected_by_holm(tmp_path):
+    for arm, finals in {"kl_ppo": [1, 3, 5], "no_kl": [4, 7, 8, 9], "grpo": [2]}.items():
+        for seed, final in enumerate(finals, 1):
+            write_record(tmp_path, arm=arm, seed=seed, strict=(0, final))
+    first, lonely, _ = analyse(tmp_path / "mini").comparisons[:3]
+    assert (first.a, first.b, first.seeds) == ("kl_ppo", "no_kl", [1, 2, 3])
+    assert first.differences == pytest.approx([0.3, 0.4, 0.3])
+    assert first.interval == pytest.approx((1 / 3 - 4.3027 / 30, 1 / 3 + 4.3027 / 30), abs=1e-5)
+    assert (first.p, first.p_holm) == pytest.approx((0.009852, 3 * 0.009852), rel=1e-3)
+    assert (lonely.interval, lonely.p, lonely.note) == (None, None, "One seed gives no interval between arms.")

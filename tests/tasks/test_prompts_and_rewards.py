@@ -1,0 +1,54 @@
+"""Worked examples in the prompt, and the format score."""
+
+import asyncio
+
+import pytest
+
+from klrepro.evaluate.prompts import prompt_tokens
+from klrepro.models.tokenizer import prompt_token_ids
+from klrepro.plan.runs import data_folder
+from klrepro.record.store import RunRecord
+from klrepro.tasks.generated import generate_splits
+from klrepro.tasks.prepare import prepare_data
+from klrepro.tasks.problems import digest_of_splits, read_splits
+from klrepro.util.paths import REFERENCE_RESULTS
+from records import planned
+
+
+def prepared(folder, settings):
+    data = planned("mini", "kl_ppo", settings).recipe.data
+    prepare_data(data, folder / data_folder(data))
+    return read_splits(folder / data_folder(data))
+
+
+def test_examples_come_before_every_question_and_are_not_trained_on(tmp_path, tokenizer):
+    splits, whole = prepared(tmp_path, "data.shots=2"), generate_splits()
+    assert [problem.id for problem in splits["train"]] == [problem.id for problem in whole["train"][2:258]]
+    as_evaluate_asks = prompt_tokens(tokenizer, whole["test"][0], whole["train"][:2])
+    assert prompt_token_ids(tokenizer, splits["test"][:1]) == [as_evaluate_asks]
+    assert all(len(problem.messages) == 5 for problems in splits.values() for problem in problems)
+    assert splits["test"][0].question == whole["test"][0].question
+
+
+def test_examples_change_the_fingerprint_and_without_them_it_is_the_stored_one(tmp_path):
+    plain, with_one = (prepared(tmp_path, f"data.shots={shots}") for shots in (0, 1))
+    stored = RunRecord(REFERENCE_RESULTS / "mini/kl_ppo/seed-1").read_manifest().dataset.revision
+    assert f"sha256:{digest_of_splits(plain)}" == stored
+    assert digest_of_splits({"test": plain["test"]}) != digest_of_splits({"test": with_one["test"]})
+
+
+@pytest.mark.parametrize(("answer", "score", "right"), [("#### 7", 1, 1), ("#### 8", 0.1, 0), ("It is 7.", 0, 0)])
+def test_verls_reward_workers_give_the_format_score_and_keep_it_out_of_the_accuracy(answer, score, right):
+    from omegaconf import OmegaConf
+    from verl.trainer.ppo.reward import get_custom_reward_fn
+
+    reward = get_custom_reward_fn(OmegaConf.create(planned("pilot", "grpo", "").runs[0].verl))
+    assert asyncio.run(reward(solution_str=answer, ground_truth="7", data_source="train")) == {
+        "score": score,
+        "acc": right,
+    }
+
+
+def test_paper_uses_neither():
+    recipe = planned("paper", "kl_ppo", "").recipe
+    assert (recipe.data.shots, recipe.format_score) == (0, 0)

@@ -1,0 +1,67 @@
+import json
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from verl.utils.reward_score import gsm8k
+
+from klrepro.tasks.lenient import lenient_answer, lenient_score
+from klrepro.tasks.strict import strict_answer, strict_score
+
+# Model-labelled.
+FORMS = [
+    json.loads(line) for line in (Path(__file__).parents[1] / "fixtures/answer-forms.jsonl").read_text().splitlines()
+]
+PIECES = ["#### ", "####", "18", "1,8", "-", ".", "$", " ", "\n", "x" * 140, "\\boxed{", "}", "/0", "=", "answer is"]
+outputs = st.lists(st.sampled_from(PIECES) | st.text(max_size=3), max_size=14).map("".join)
+
+
+@pytest.mark.parametrize("form", FORMS, ids=lambda form: form["id"])
+def test_answer_forms(form):
+    assert strict_score(form["output"], form["gold"]) == form["expected_strict"]
+    assert lenient_score(form["output"], form["gold"]) == form["expected_lenient"]
+
+
+@given(outputs, st.sampled_from(["18", "-18", "1818"]))
+def test_strict_is_verls_rule(output, gold):
+    assert strict_answer(output) == gsm8k.extract_solution(output)
+    assert strict_score(output, gold) == bool(gsm8k.compute_score(output, gold))
+
+
+@given(outputs, st.integers(-(10**9), 10**9))
+def test_a_final_box_wins_over_whatever_came_before(output, number):
+    assert lenient_answer(f"{output} \\boxed{{{number}}}") == number
+
+
+@pytest.mark.parametrize(
+    ("output", "expected"),
+    [
+        ("#### 9 * 2 = 18", 18),
+        ("The answer is 18 (since 9 * 2 = 18 and 3 + 4 = 7).", 18),
+        ("**Final Answer:** 18 eggs in 7 days", 18),
+        ("#### Final Answer\nShe earns $18 in 7 days.\nThe answer is $18.", 18),
+        ("#### Step 1: eggs\n16 - 7 = 9", 9),
+        ("Question: what is 9 * 2?\nIt is 18.", 18),
+        ("The change is -$5.", -5),
+        ("It is \N{MINUS SIGN}5", -5),
+        ("#### 18/0", None),
+    ],
+)
+def test_further_forms(output, expected):
+    assert lenient_answer(output) == expected
+
+
+def test_a_very_long_number_is_only_a_wrong_answer():
+    assert not lenient_score("#### " + "9" * 10_000, "18")
+
+
+def test_lenient_agrees_with_openais_labels(gsm8k_folder):
+    rows = map(json.loads, (gsm8k_folder / "example_model_solutions.jsonl").read_bytes().splitlines())
+    agreements = [
+        lenient_score(answer["solution"], row["ground_truth"].rpartition("A: ")[2]) == answer["is_correct"]
+        for row in rows
+        for answer in row.values()
+        if isinstance(answer, dict)
+    ]
+    assert agreements == [True] * 5276

@@ -1,0 +1,64 @@
+"""How checkpoints are spaced, and what the watchdog makes of a slow one."""
+
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from klrepro.plan.save_schedule import SaveSchedule
+from klrepro.record.scratch import Scratch
+from klrepro.record.store import RunRecord
+from klrepro.train.supervisor import launcher
+from records import planned
+
+
+@given(st.integers(1, 200), st.integers(1, 10), st.floats(0.01, 3000), st.floats(0.1, 300))
+def test_saves_take_a_tenth_at_most_unless_the_last_alone_takes_more(steps, every, cost, step_seconds):
+    saved = SaveSchedule(steps, every, 0.1).foreseen(cost, step_seconds)
+    assert saved[-1] == steps and all(step % every == 0 for step in saved[:-1])
+    assert len(saved) == 1 or len(saved) * cost <= 0.1 * (len(saved) * cost + steps * step_seconds) * (1 + 1e-9)
+
+
+@pytest.mark.parametrize(
+    ("cost", "saved"), [(20, list(range(7, 141, 7))), (134, [35, 70, 98, 140]), (2396, [140])], ids=str
+)
+def test_papers_saves_follow_their_cost(cost, saved):
+    assert planned("paper", "kl_ppo", "").runs[0].save_schedule.foreseen(cost, 38) == saved
+
+
+def test_the_first_save_is_made_to_learn_its_cost():
+    schedule = SaveSchedule(140, 7, 0.1)
+    assert [schedule.is_due(step, None, 0, 38 * step) for step in (6, 7)] == [False, True]
+
+
+@pytest.mark.parametrize("setting", ["save_every=7", "verl.trainer.save_freq=7", "running.max_save_share=1"])
+def test_a_users_own_spacing_is_kept_whatever_it_costs(setting):
+    assert len(planned("paper", "kl_ppo", setting).runs[0].save_schedule.foreseen(2396, 38)) == 20
+
+
+@pytest.mark.parametrize("work", ["writes", "flushes", "hangs"])
+def test_a_checkpoint_that_grows_or_is_being_flushed_is_progress(tmp_path, monkeypatch, work):
+    scratch, clock = Scratch(tmp_path / "scratch"), SimpleNamespace(minutes=0)
+    scratch.checkpoint(7).mkdir(parents=True)
+    (shard := scratch.checkpoint(7) / "shard").touch()
+    (tmp_path / "stage.txt").write_text("training")
+
+    def half_an_hour_passes(timeout):
+        clock.minutes += 30
+        driver.returncode = 0 if clock.minutes == 180 else None
+        if work == "writes":
+            shard.write_bytes(bytes(clock.minutes))
+        elif work == "flushes":
+            subprocess.run([sys.executable, "-c", ""], check=True)  # outlasts a tick of the file system's clock
+            scratch.flush_checkpoint(7)
+
+    driver = SimpleNamespace(returncode=None, wait=half_an_hour_passes, pid=0)
+    monkeypatch.setattr(launcher, "time", SimpleNamespace(monotonic=lambda: 60 * clock.minutes))
+    watchdog = launcher.Launcher(
+        "", planned("paper", "kl_ppo", "").runs[0], RunRecord(tmp_path), scratch, None, [], None
+    )
+    stall = watchdog._watch(driver, tmp_path, SimpleNamespace(new_lines=list))
+    assert (stall and stall.cause) == ("There was no progress for 45m00s." if work == "hangs" else None)

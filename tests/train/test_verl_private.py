@@ -1,0 +1,65 @@
+"""One test for each private name of verl that klrepro.train.runtime.verl_private relies on."""
+
+import inspect
+import re
+from collections import OrderedDict
+from types import SimpleNamespace
+
+from verl.trainer.ppo.v1.replay_buffer import ReplayBuffer
+from verl.trainer.ppo.v1.trainer_base import PPOTrainer
+from verl.workers.config import FSDPEngineConfig
+from verl.workers.engine import FSDPEngine
+from verl.workers.rollout.base import get_rollout_class
+from verl.workers.rollout.llm_server import LLMServerManager
+from verl.workers.rollout.replica import RolloutReplica
+
+from klrepro.train.runtime.verl_private import NoReferenceOffload, register_rollout, set_server
+
+
+def test_a_registered_rollout_is_found():
+    register_rollout("a_test", "collections.OrderedDict")
+    assert get_rollout_class("a_test") is OrderedDict
+
+
+def test_a_replicas_server_is_read_where_it_is_set():
+    replica = SimpleNamespace()
+    set_server(replica, "handle", "address")
+    assert (RolloutReplica.server_handle.fget(replica), RolloutReplica.server_address.fget(replica)) == (
+        "handle",
+        "address",
+    )
+    assert all(f"server.{name}" in inspect.getsource(LLMServerManager) for name in vars(replica))
+
+
+def test_workers_are_chosen_before_they_are_built():
+    assert "self.role_worker_mapping[Role.Critic] =" in inspect.getsource(PPOTrainer._init_resource_pool_mgr)
+    order = r"self\._init_resource_pool_mgr\(\).*cls=self\.role_worker_mapping\[Role\.Critic\]"
+    assert re.search(order, inspect.getsource(PPOTrainer._setup), re.DOTALL)
+
+
+def test_a_steps_batch_metrics_can_be_had_early():
+    parameters = list(inspect.signature(PPOTrainer._compute_metrics).parameters)
+    assert parameters == ["self", "batch", "metrics", "timing_raw", "global_steps", "epoch"]
+
+
+def test_the_replay_buffer_waits_through_the_hook():
+    assert "self._wait_for_next_poll(partition_id, last_debug_time)" in inspect.getsource(ReplayBuffer.sample)
+
+
+def test_an_engine_loads_its_module_through_the_hook():
+    assert "module = self._build_module()" in inspect.getsource(FSDPEngine._build_model_optimizer)
+
+
+def test_the_offload_is_decided_by_forward_only_which_is_then_restored():
+    assert "module = self._build_fsdp_module(module)" in inspect.getsource(FSDPEngine._build_model_optimizer)
+    assert re.search(r"forward_only:\s[^:]*CPUOffloadPolicy\(pin", inspect.getsource(FSDPEngine._build_fsdp_module))
+
+    class Base:
+        def _build_fsdp_module(self, module):
+            return self.engine_config.forward_only
+
+    class Engine(NoReferenceOffload, Base):
+        engine_config = FSDPEngineConfig(forward_only=True)
+
+    assert Engine()._build_fsdp_module(None) is False
+    assert Engine.engine_config.forward_only is True

@@ -1,0 +1,270 @@
+import gzip
+import json
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from klrepro.record.answers import Answer
+from klrepro.record.evaluations import Note, StoredEvaluation
+from klrepro.record.golds import GOLDS_FILE, describe_golds
+from klrepro.record.store import RunRecord, find_records
+from klrepro.report.browser import pack, unpack
+from klrepro.report.render import write_reports
+from klrepro.tasks.prepare import load_splits
+from klrepro.util.digests import digest_of_value
+from klrepro.util.errors import InputError
+from klrepro.util.paths import REFERENCE_RESULTS
+from klrepro.verify.study import verify_study
+from records import SMALL, planned_run, write_record
+
+RUN = "kl_ppo/seed-1"
+ANSWERS = f"{RUN}/answers/test-1.jsonl.gz"
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    results = tmp_path_factory.mktemp("results")
+    record = write_record(results)
+    write_record(results, arm="grpo", strict=(2, 8))
+    note = Note(of=record.read_manifest().run_id, epoch=1, shots=0, engine="transformers")
+    StoredEvaluation(results / "mini", "kl_ppo-seed-1").write(note, record.read_answers("test", 1))
+    write_reports(results / "mini")
+    return results / "mini"
+
+
+@pytest.fixture
+def folder(original, tmp_path):
+    return shutil.copytree(original, tmp_path / "results/mini")
+
+
+def edit_rows(name, change):
+    def edit(folder):
+        rows = [json.loads(line) for line in gzip.decompress((folder / name).read_bytes()).splitlines()]
+        change(rows)
+        (folder / name).write_bytes(gzip.compress("".join(json.dumps(row) + "\n" for row in rows).encode()))
+
+    return edit
+
+
+def edit_json(name, change):
+    def edit(folder):
+        value = json.loads((folder / name).read_text())
+        change(value)
+        (folder / name).write_text(json.dumps(value))
+
+    return edit
+
+
+def replace(name, old, new):
+    return lambda folder: (folder / name).write_text((folder / name).read_text().replace(old, new, 1))
+
+
+def forge(change):
+    """As somebody would who knows of the checks and the checksums."""
+
+    def edit(folder):
+        record = RunRecord(folder / RUN)
+        record.write_answers("test", 1, change(record.read_answers("test", 1)))
+        record.write_manifest(record.read_manifest().model_copy(update={"files": record.checksums()}))
+
+    return edit
+
+
+def edit_the_pages_answers(folder):
+    page = (folder / "report.html").read_text()
+    packed = re.search(r'data-epoch="1">([^<]*)<', page)[1]
+    rows = unpack(packed)
+    rows[4][2] = "something else"
+    (folder / "report.html").write_text(page.replace(packed, pack(rows)))
+
+
+def test_an_untouched_study_verifies_without_torch_and_without_a_write(folder, workspace):
+    program = (
+        "import atexit, sys; heavy = {'torch', 'verl', 'ray', 'transformers', 'snakemake'};"
+        "atexit.register(lambda: print(*heavy & set(sys.modules), end='', file=sys.stderr));"
+        "from klrepro.cli import main; main()"
+    )
+    before, command = workspace.modification_times(), [sys.executable, "-c", program, "verify", folder.parent]
+    done = subprocess.run(command, env=workspace.environment, capture_output=True, text=True)
+    assert (done.returncode, done.stderr, workspace.contacts()) == (0, "", [])
+    assert "80 answers of 2 runs" in done.stdout
+    assert "It cannot show" in done.stdout
+    assert workspace.modification_times() == before
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (
+            edit_rows(ANSWERS, lambda rows: rows[8].update(output="#### 0")),
+            "test-1.jsonl.gz, line 9 (generated-test-0008): the answer was",
+        ),
+        (
+            edit_rows(ANSWERS, lambda rows: rows[2].update(gold="99")),
+            "line 3 (generated-test-0002): the gold was changed",
+        ),
+        (edit_rows(ANSWERS, lambda rows: rows.pop(4)), "the problem generated-test-0004 is missing"),
+        (
+            edit_rows(ANSWERS, lambda rows: rows.append(rows[0])),
+            "line 11 (generated-test-0000): the problem is doubled",
+        ),
+        (edit_rows(ANSWERS, lambda rows: rows[0].update(id="other")), "line 1 (other): this is not one of"),
+        (edit_rows(ANSWERS, lambda rows: rows[5].update(output=None)), "line 6 is damaged: its output"),
+        (
+            edit_rows("evaluations/kl_ppo-seed-1.jsonl.gz", lambda rows: rows[0].update(output="")),
+            "seed-1.jsonl.gz, line 1",
+        ),
+        (forge(lambda answers: [Answer(a.id, a.gold, f"#### {a.gold}", "stop") for a in answers]), "logged 60.00%"),
+        (forge(lambda answers: [Answer(a.id, "5", a.output, "stop") for a in answers]), "the gold was changed"),
+        (lambda folder: (folder / ANSWERS).write_bytes(b"\x1f\x8b"), "test-1.jsonl.gz is damaged"),
+        (lambda folder: (folder / ANSWERS).unlink(), "test-1.jsonl.gz is missing"),
+        (lambda folder: shutil.rmtree(folder / "grpo"), "so the run grpo, seed 1 is"),
+        (lambda folder: shutil.copytree(folder / RUN, folder / "kl_ppo/seed-2"), "in another run's folder"),
+        (edit_json("summary.json", lambda s: s.update(scorer_version=0)), "scorer_version is 0, which no klrepro"),
+        (edit_json("summary.json", lambda s: s.update(report_version=0)), "report_version is 0, which no klrepro"),
+        (edit_json("summary.json", lambda s: s.update(report_version=99)), "If a later one wrote it, upgrade"),
+        (edit_json("summary.json", lambda s: s.update(report_version=True)), "report_version is True"),
+        (
+            edit_json("summary.json", lambda s: s.update(report_version=1)),
+            "mean_reward is None, and the records give no",
+        ),
+        (edit_json("summary.json", lambda s: s.pop("scorer_version")), "scorer_version is None"),
+        (replace(f"{RUN}/metrics.jsonl", "0.001", "0.002"), "metrics.jsonl does not match its checksum"),
+        (replace(f"{RUN}/events.jsonl", '"epoch"', '"x"'), "seed-1 is damaged"),
+        (replace(f"{RUN}/manifest.json", '"complete"', '"unfinished"'), "the status unfinished is not"),
+        (
+            edit_json(f"{RUN}/manifest.json", lambda m: m["config"]["recipe"].update(epochs=1)),
+            "does not match config_hash",
+        ),
+        (
+            edit_json(f"{RUN}/manifest.json", lambda m: m["model"].update(name="Qwen/Qwen2.5-7B")),
+            "differs from its config",
+        ),
+        (
+            edit_json(f"{RUN}/manifest.json", lambda m: m.update(protocol_hash="0")),
+            "the protocol has changed since this run",
+        ),
+        (
+            edit_json("summary.json", lambda s: s["runs"][1]["epochs"][1].update(strict=0.9)),
+            "runs[grpo seed 1].epochs[1].strict is 0.9",
+        ),
+        (edit_json("summary.json", lambda s: s["runs"][0]["epochs"][0].update(lenient=1)), "epochs[0].lenient is 1"),
+        (
+            edit_json("summary.json", lambda s: s["claims"][0].update(verdict="reproduced")),
+            "claims[accuracy].verdict is 'reproduced'",
+        ),
+        (edit_json("summary.json", lambda s: s["runs"].pop(0)), "runs[kl_ppo seed 1] is None"),
+        (edit_json("summary.json", lambda s: s.update(runs=7)), "is damaged"),
+        (lambda folder: (folder / "summary.json").write_text("{"), "summary.json is damaged"),
+        (replace("report.md", "80.0% (49", "90.0% (49"), "report.md, line "),
+        (replace("report.html", '<td class="short">not tested', '<td class="short">reproduced'), "report.html, line "),
+        (replace("tables/main.csv", "0.800000", "0.900000"), "main.csv, line 3"),
+        (replace("tables/main.tex", "80.0", "90.0"), "main.tex, line 7"),
+        (edit_the_pages_answers, "epoch 1: they differ from the records, first in generated-test-0004"),
+    ],
+)
+def test_a_change_is_named_with_its_place(folder, damage, message):
+    damage(folder)
+    assert message in "\n".join(verify_study(folder).faults)
+
+
+def test_a_newer_scorer_is_no_tampering_and_excuses_none(folder, monkeypatch):
+    monkeypatch.setattr("klrepro.analysis.results.lenient_score", lambda output, gold: "####" in output)
+    for module in ("verify.study", "analysis.summary"):
+        monkeypatch.setattr(f"klrepro.{module}.SCORER_VERSION", 2)
+    found = verify_study(folder)
+    assert found.faults == []
+    assert "made with scorer version 1, and this klrepro has the newer version 2" in found.notes[0]
+    assert any("epochs[1].lenient is 0.7" in note for note in found.notes)
+    edit_json("summary.json", lambda summary: summary["runs"][0]["epochs"][1].update(strict=0.9))(folder)
+    edit_json("summary.json", lambda summary: summary["claims"][1].update(verdict="reproduced"))(folder)
+    edit_json("summary.json", lambda summary: summary["claims"][2].pop("reason"))(folder)
+    assert len(verify_study(folder).faults) == 3
+
+
+def copy_run(to, *changes):
+    def edit(folder):
+        shutil.copytree(folder / RUN, folder / to)
+        for change in changes:
+            edit_json(f"{to}/manifest.json", change)(folder)
+
+    return edit
+
+
+def reseed(manifest):
+    config = planned_run("mini", "kl_ppo", SMALL, 2).config
+    manifest.update(seed=2, config=config, config_hash=digest_of_value(config))
+
+
+@pytest.mark.parametrize(
+    ("copy", "message"),
+    [
+        (copy_run("kl_ppo/seed-1 copy"), "in another run's folder"),
+        (copy_run("kl_ppo copy/seed-1"), "in another run's folder"),
+        (copy_run("kl_ppo/seed-2", lambda m: m.update(seed=2)), "says seed 2, and its config has seed 1"),
+        (copy_run("no_kl/seed-1", lambda m: m.update(arm="no_kl")), "has the same run_id"),
+        (copy_run("kl_ppo/seed-2", reseed), "has the same run_id"),
+        (copy_run("kl_ppo/seed-2", reseed, lambda m: m.update(run_id="new")), "has the same files"),
+    ],
+)
+def test_a_copy_is_no_further_run_wherever_runs_are_read(folder, copy, message):
+    edit_json(f"{RUN}/manifest.json", lambda manifest: manifest.update(seconds=60))(folder)
+    copy(folder)
+    assert message in "\n".join(verify_study(folder).faults)
+    for read in (write_reports, find_records):
+        with pytest.raises(InputError, match=message):
+            read(folder)
+
+
+def test_a_run_cannot_be_moved_under_a_milder_protocol(tmp_path):
+    record = write_record(tmp_path, events=[(0, "start", {"protocol_hash": "another"})])
+    with pytest.raises(InputError, match="and the run started with another"):
+        write_reports(record.folder.parents[1])
+
+
+def test_a_failed_check_does_not_say_what_a_passed_one_shows(folder, workspace):
+    (folder / "report.md").unlink()
+    for flags in ([], ["--json"]):
+        done = workspace.klrepro("verify", folder, *flags)
+        assert (done.returncode, "This shows" in done.stdout, "The check failed" in done.stdout) == (1, False, True)
+
+
+def test_snakemake_verifies_a_study_that_this_machine_could_not_run(folder, workspace):
+    folder = folder.rename(folder.with_name("paper"))
+    assert workspace.reproduce("study=paper", target="verify").exit_code == 0
+    replace("summary.json", "not tested", "reproduced")(folder)
+    failed = workspace.reproduce(target="verify")
+    assert (failed.exit_code, "claims[accuracy].verdict" in failed.output, "Traceback" in failed.output) == (
+        1,
+        True,
+        False,
+    )
+
+
+def test_a_folder_without_a_study_is_bad_input(workspace):
+    done = workspace.klrepro("verify", ".")
+    assert (done.returncode, "holds no study" in done.stderr) == (2, True)
+
+
+@pytest.mark.parametrize("dataset", ["generated", "gsm8k"])
+def test_the_packaged_digests_are_the_datas(request, dataset):
+    splits = load_splits(dataset, request.getfixturevalue("gsm8k_folder") if dataset == "gsm8k" else None)
+    assert json.loads(GOLDS_FILE.read_text())[dataset] == describe_golds(splits)
+
+
+def test_reports_are_compared_by_what_they_say(tmp_path):
+    folder = shutil.copytree(REFERENCE_RESULTS / "pilot", tmp_path / "pilot")
+    resaved = {
+        "report.html": lambda text: text.replace("<td", "\n  <td").replace("#1a1a1a", "navy"),
+        "report.md": lambda text: text.replace(" | ", "  |  ").replace("\n\n", "\n\n\n"),
+        "tables/main.csv": lambda text: "\ufeff" + text.replace("grpo", '"grpo"').replace("\n", "\r\n"),
+    }
+    for name, resave in resaved.items():
+        (folder / name).write_bytes(resave((folder / name).read_text()).encode())
+    assert verify_study(folder).faults == []
+    (folder / "report.html").write_text((folder / "report.html").read_text() + "<p>The claim holds.</p>")
+    (fault,) = verify_study(folder).faults
+    assert "it has 'The claim holds.'" in fault

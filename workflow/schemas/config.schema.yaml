@@ -1,0 +1,57 @@
+$schema: "https://json-schema.org/draft/2020-12/schema"
+description: The keys of `snakemake --config` and `--configfile`. All are optional.
+type: object
+additionalProperties: false
+$defs:
+  name: {type: [string, number, boolean]} # Snakemake guesses a value's type
+  switch: {type: [boolean, string], pattern: "^([Tt][Rr][Uu][Ee]|[Ff][Aa][Ll][Ss][Ee])$"}
+properties:
+  study:
+    $ref: "#/$defs/name"
+    description: A file's name in recipes/studies. By default, that of the target, or the largest that fits.
+  base:
+    type: string
+    description: For a sweep, the study whose model, problems and hardware it takes, in place of mini.
+  seeds:
+    type: integer
+    minimum: 1
+    description: How many seeds each arm runs.
+  arms:
+    type: [string, array]
+    description: Which arms to run, separated by commas.
+  model:
+    $ref: "#/$defs/name"
+    description: Another starting model, as a hub name or a folder.
+  set:
+    type: [string, array, object]
+    description: Changes to the recipe, as in set='epochs=2 actor.lr=1e-5'.
+  gsm8k:
+    $ref: "#/$defs/name"
+    description: A folder with GSM8K's files, in place of the hub.
+  scratch:
+    $ref: "#/$defs/name"
+    description: Where checkpoints and logs go, in place of ./scratch.
+  results:
+    $ref: "#/$defs/name"
+    description: Where records and reports go, in place of ./results.
+  smoke_test:
+    $ref: "#/$defs/switch"
+    description: Whether each arm first runs two steps at full size. By default, only on GPUs.
+  rehearse:
+    $ref: "#/$defs/switch"
+    description: Another name for smoke_test.
+  ray:
+    type: string
+    description: The HOST:PORT of a Ray cluster that is up, or auto.
+  wandb:
+    $ref: "#/$defs/switch"
+    description: Whether to log to W&B while training.
+  entity:
+    $ref: "#/$defs/name"
+    description: The W&B user or team. By default, the login's own.
+  project:
+    $ref: "#/$defs/name"
+    description: The W&B project, in place of klrepro.
+  share:
+    $ref: "#/$defs/switch"
+    description: Whether the target publish also prints a link that anyone can open.
