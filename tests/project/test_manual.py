@@ -61,6 +61,12 @@ def test_the_readme_lists_every_page():
     assert [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in readme] == []
 
 
+def test_the_tour_names_files_that_exist():
+    named = re.findall(r"`([\w/]+\.(?:py|yaml))`", (ROOT / "docs/tour.md").read_text())
+    assert len(named) > 20
+    assert [name for name in named if not ((ROOT / name).exists() or (ROOT / "src/klrepro" / name).exists())] == []
+
+
 def test_the_citation_is_of_this_version():
     citation = read_yaml(ROOT / "CITATION.cff")
     assert (citation["version"], citation["license"]) == (PROJECT["version"], PROJECT["license"])

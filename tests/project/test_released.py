@@ -96,7 +96,7 @@ def test_a_released_protocol_cannot_be_edited(tmp_path, monkeypatch):
 
 
 def test_the_manuals_settings_continue_it():
-    (settings,) = re.findall(r"set='(data.test=32 [^']*)'", (ROOT / "docs/faults.md").read_text())
+    (settings,) = re.findall(r"set='(data.test=32 [^']*)'", (ROOT / "docs/running.md").read_text())
     for run in make_plan("pilot", parse_settings(settings.split())).runs:
         assert changed_since(RunRecord(STORED / run.folder).read_manifest().config, run) == []
 

@@ -1,3 +1,3 @@
-"""The run record: the only thing that crosses from training to analysis. See docs/records.md."""
+"""The run record: the only thing that crosses from training to analysis. See docs/reference.md."""
 
 FORMAT = 1

@@ -1,4 +1,4 @@
-"""Whether the rollout engine sampled from the weights that the trainer holds. docs/faults.md explains the limits."""
+"""Whether the rollout engine sampled from the weights that the trainer holds. docs/gpus.md explains the limits."""
 
 from collections.abc import Mapping
 from typing import Any
