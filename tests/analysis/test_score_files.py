@@ -54,6 +54,7 @@ FORMS = {
     "plain.csv": CSV,
     "utf16.csv": CSV.replace("\n", "\r\n").encode("utf-16"),
     "titled.csv": "My answers,,\n\n" + CSV.replace("id,output,gold", "ID,Output ,Ground Truth") + ",,\n\n",
+    "bracketed.csv": "[run 3] my answers\n" + CSV,
     "excel.csv": 'sep=;\nid;output;gold;\na;"So, ""x"";\n#### 1000";1000.0;\nb;It is 7.;7;\nc;;-2.50;\n',
     "tabs.txt": "id\toutput\tgts\na\t#### 1,000\t1E+03\nb\t7\t7\nc\t\t\u22122.5\n",
 }

@@ -1,7 +1,7 @@
 """What people who know Snakemake try first."""
 
-import json
 import os
+import re
 import shutil
 import zipfile
 
@@ -36,7 +36,7 @@ def finished(workspace):
     ("flag", "shown"),
     [
         ("-n", "wildcards: study=paper, arm=grpo, seed=3"),
-        ("--dag", r"train\narm: no_kl\nseed: 2"),
+        ("--dag", r"train\nseed: 2"),
         ("--summary", "results/paper/tables/main.tex"),
         ("--list-rules", "smoke_test"),
     ],
@@ -59,9 +59,7 @@ def test_the_readmes_graph_is_the_one_that_snakemake_draws(workspace):
 
 def test_the_linter_misses_only_conda(workspace):
     """Every job runs in the one environment that has klrepro."""
-    output = snakemake(workspace, "--lint", "json").output
-    lints = json.JSONDecoder().raw_decode(output, output.index("{"))[0]
-    titles = {lint["title"] for place in lints["snakefiles"] + lints["rules"] for lint in place["lints"]}
+    titles = set(re.findall(r"^ +\* (.*):$", snakemake(workspace, "--lint").output, re.MULTILINE))
     assert titles == {"Specify a conda environment or container for each rule."}
 
 

@@ -1,4 +1,4 @@
-"""Reads a user's table of rows from JSON, JSONL, CSV or parquet, gzipped or not. Its name says which."""
+"""Reads a user's table of rows from JSON, JSONL, CSV or parquet, gzipped or not."""
 
 import csv
 import gzip
@@ -38,8 +38,8 @@ def read_bytes(path: Path) -> bytes:
     """Unpacks gzip. A file is refused as soon as it is known to be too large."""
     try:
         _check_size(path, path.stat().st_size)
-        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
+        with path.open("rb") as file:
+            content = (gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file).read(MAX_BYTES + 1)
     except (gzip.BadGzipFile, zlib.error, EOFError) as error:
         raise InputError(f"{path} is a damaged gzip file ({brief(error)}).") from None
     except OSError as error:
@@ -50,9 +50,9 @@ def read_bytes(path: Path) -> bytes:
 
 def read_rows(path: Path, is_header: IsHeader, columns_wanted: str) -> Iterator[Row]:
     content, kind = read_bytes(path), Path(path.name.lower().removesuffix(".gz")).suffix
-    if kind in (".parquet", ".pq"):
+    if content.startswith(b"PAR1"):
         return _parquet_rows(path, content)
-    if kind in (".xlsx", ".xls", ".ods", ".zip"):
+    if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise InputError(f"{path} is a workbook or an archive. Save the sheet as CSV.")
     lines = io.StringIO(text := decode_text(content, path), newline=None)
     if kind in (".json", ".jsonl", ".ndjson") or (kind not in (".csv", ".tsv") and text.lstrip()[:1] in "{["):
