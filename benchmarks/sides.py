@@ -17,7 +17,7 @@ from klrepro.tasks.problems import read_splits
 from klrepro.tasks.strict import strict_score
 from klrepro.train.supervisor.launch import CONFIG_FILE, driver_environment, launch_config, launch_folder
 from klrepro.train.supervisor.recovery import Attempt
-from klrepro.train.supervisor.run import train_run
+from klrepro.train.supervisor.run import supervise_run
 from klrepro.util.files import write_json
 from klrepro.util.paths import Folders
 
@@ -25,7 +25,7 @@ _SAMPLER = "trainer.v1.sampler.custom_sampler"
 
 
 def klrepro(plan: Plan, model: PreparedModel, folder: Path) -> None:
-    train_run(plan, plan.runs[0], model, Folders(folder / "results", folder / "scratch"))
+    supervise_run(plan, plan.runs[0], model, Folders(folder / "results", folder / "scratch"))
 
 
 def verl(plan: Plan, model: PreparedModel, folder: Path) -> None:

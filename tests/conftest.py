@@ -15,6 +15,17 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+# They take long to simulate, to install, or to load torch, a browser or W&B.
+NOT_QUICK = ("end_to_end/", "project/", "share/", "evaluate/", "generation/", "models/")
+NOT_QUICK += ("gpu_recipes", "verl_settings", "verl_table", "verdicts", "chances", "browser", "reference")
+
+
+def pytest_itemcollected(item):
+    is_heavy = {"workspace", "tokenizer"} & set(item.fixturenames)
+    if not (is_heavy or any(part in item.nodeid.partition("::")[0] for part in NOT_QUICK)):
+        item.add_marker("quick")
+
+
 @pytest.fixture(autouse=True)
 def cheap_collections():
     """statsmodels collects garbage at every Holm correction, which takes half a second once torch is imported."""

@@ -38,6 +38,7 @@ def without_training(module):
             assert time.monotonic() < deadline
             time.sleep(0.2)
         note(freed=cards)
+        (record.folder / "status.txt").touch()
         os._exit(0)
 
     if int(os.environ["KLREPRO_TEST_STAND_IN"]):  # at 0 a run is left to find that it has no GPU

@@ -172,7 +172,7 @@ def test_a_change_is_named_with_its_place(folder, damage, message):
 
 
 def test_a_newer_scorer_is_no_tampering_and_excuses_none(folder, monkeypatch):
-    monkeypatch.setattr("klrepro.analysis.results.lenient_score", lambda output, gold: "####" in output)
+    monkeypatch.setattr("klrepro.record.scores.lenient_score", lambda output, gold: "####" in output)
     for module in ("verify.study", "analysis.summary"):
         monkeypatch.setattr(f"klrepro.{module}.SCORER_VERSION", 2)
     found = verify_study(folder)

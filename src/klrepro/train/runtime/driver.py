@@ -62,7 +62,7 @@ def start_ray(folder: Path, config: Any) -> Iterator[None]:
     if config.klrepro.cluster:
         attach_to_cluster(folder, config, get_ppo_ray_runtime_env(config))
     else:
-        start_local_ray(folder, config.klrepro.machine.hardware.ranks, get_ppo_ray_runtime_env(config), python)
+        start_local_ray(folder, config.klrepro.hardware.ranks, get_ppo_ray_runtime_env(config), python)
     yield
     ray.shutdown()  # the export needs the memory
 

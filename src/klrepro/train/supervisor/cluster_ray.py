@@ -18,7 +18,7 @@ _PATIENCE_SECONDS = 120
 def attach_to_cluster(folder: Path, config: Any, runtime_env: dict[str, Any]) -> None:
     import ray
 
-    cluster, needs = config.klrepro.cluster, Hardware(**config.klrepro.machine.hardware)
+    cluster, needs = config.klrepro.cluster, Hardware(**config.klrepro.hardware)
     variables = runtime_env["env_vars"] | dict(cluster.variables)
     try:
         ray.init(

@@ -10,7 +10,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -76,7 +76,7 @@ class Launcher:
             with contained(command, driver_environment(run, self.machine, folder, self.cluster), log) as driver:
                 self._note(driver, folder)
                 with progress_bar(self.label, run.steps) as show:
-                    stall = self._watch(driver, folder, Progress(self.label, run, self.record, attempt), show)
+                    stall = self._watch(driver, folder, Progress(self.label, run, self.record, attempt, show))
             remove_files(self._shared_files)  # of a vLLM that died earlier
             (scratch.folder / _NOTE).unlink()
             return stall or (self._failure(driver.returncode, folder, log_start) if driver.returncode else None)
@@ -104,9 +104,7 @@ class Launcher:
             self._shared_files |= new
             self._note(driver, folder)
 
-    def _watch(
-        self, driver: subprocess.Popen[bytes], folder: Path, progress: Progress, show: Callable[[int], None]
-    ) -> Failure | None:
+    def _watch(self, driver: subprocess.Popen[bytes], folder: Path, progress: Progress) -> Failure | None:
         running, files = self.run.recipe.running, [self.record.folder / name for name in (METRICS, EVENTS)]
         seen, since, polls = None, time.monotonic(), itertools.count()
         while driver.returncode is None:
@@ -122,7 +120,6 @@ class Launcher:
                 seen, since = state, time.monotonic()
                 for line in progress.new_lines():
                     say(line)
-                show(len(self.record.steps()))
             elif driver.returncode is None and time.monotonic() - since > limit:
                 self.patience *= 2
                 return Failure("stall", stage, f"There was no progress for {duration(limit)}.")

@@ -1,7 +1,7 @@
 """A line for each step and each alert, read from the record as it grows."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from statistics import fmean
 
 from klrepro.plan.runs import Run, epoch_of
@@ -14,8 +14,15 @@ from klrepro.util.terminal import duration
 
 
 class Progress:
-    def __init__(self, label: str, run: Run, record: RunRecord, attempt: Attempt) -> None:
-        self._label, self._run, self._record = label, run, record
+    def __init__(
+        self,
+        label: str,
+        run: Run,
+        record: RunRecord,
+        attempt: Attempt,
+        on_step: Callable[[int], None] = lambda step: None,
+    ) -> None:
+        self._label, self._run, self._record, self._on_step = label, run, record, on_step
         self._next_step = attempt.step + (not attempt.evaluates_first) if attempt.trains else run.steps + 1
 
     def new_lines(self) -> Iterator[str]:
@@ -27,6 +34,7 @@ class Progress:
             awaits_evaluation = self._run.evaluates_at(step) and not (so_far and so_far[-1]["step"] == step)
             if awaits_evaluation or (breach and breach["step"] == step):
                 return
+            self._on_step(step)
             yield self._line(steps[:step], so_far[-1])
             yield from (f"{self._label}  alert: {_alert(line)}" for line in history.of("alert") if line["step"] == step)
             if step and SAVE_SECONDS in steps[step - 1] and (spacing := self._spacing(steps[:step])):
