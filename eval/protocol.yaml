@@ -19,6 +19,7 @@ recipe:
   model.revision: main
   model.stop_tokens: ["<|endoftext|>", "<|im_end|>"]
   algorithm: ppo
+  eval_only: false
   engine: fsdp2
   precision: auto
   format_score: 0.0
@@ -102,6 +103,9 @@ accuracy:
   start: 0.36
   end: 0.56
   tolerance: 0.05
+
+# The runs that judge that start alone. They can make the claim "not reproduced", and never "reproduced".
+start: {study: start, model: Qwen/Qwen2.5-7B, dataset: gsm8k, gpus: 1, arms: {untrained: {eval_only: true}}}
 
 # The same score, after the last epoch only.
 origin_accuracy:

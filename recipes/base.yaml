@@ -15,6 +15,7 @@ data:
   shots: 0
 
 algorithm: ppo
+eval_only: false
 epochs: 20
 batch_size: 1024
 micro_batch: 32
@@ -71,6 +72,7 @@ running:
   stall_minutes: 45
   max_restarts: 2
   max_save_share: 0.1
+  baseline_shots: 4
 
 hardware:
   device: cuda

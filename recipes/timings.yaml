@@ -7,6 +7,8 @@ Qwen/Qwen2.5-7B:
   ppo_seconds: 38
   grpo_seconds: 32.5
   save_gb_per_second: 0.68
+  # Assumed, for one card of 24 GB: 50 answers at a time, and 15 GB of weights read 20 times a second.
+  evaluation: {answer_tokens: 400, tokens_per_second: 1000, start_seconds: 120}
   source: public logs of 7B models on 8 GPUs (PPO 38 s a step; GRPO with 5 samples 145 to 180 s), without start-up or evaluation
 Qwen/Qwen2.5-0.5B-Instruct:
   device: cuda

@@ -5,18 +5,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from verl.utils.logger.aggregate_logger import concat_dict_to_str
 from verl.utils.tracking import FileLogger
 
 from klrepro.audit.findings import audit_log
 from klrepro.audit.log import read_log
 from klrepro.protocol.rules import load_protocol
 from klrepro.util.errors import InputError
+from logs import ACCURACY, said, step
 from records import planned
 
-PREFIX = "\x1b[36m(TaskRunner pid=7, ip=10.0.0.1)\x1b[0m "
 BAR = "\rTraining Progress:  50%|\u2588\u2588  | 1/2 [00:09<00:09,  9.0s/it]"
-ACCURACY = "val-core/openai/gsm8k/acc/mean@1"
 
 
 @pytest.fixture
@@ -29,14 +27,6 @@ def audit(tmp_path):
         return json.loads(json.dumps(found, allow_nan=False))
 
     return audit
-
-
-def said(text):
-    return "".join(PREFIX + line + "\n" for line in text.splitlines())
-
-
-def step(number, **metrics):
-    return said(concat_dict_to_str({name.replace("__", "/"): value for name, value in metrics.items()}, number))
 
 
 def scores(found):

@@ -10,6 +10,7 @@ rule rehearse:
     threads: allocation.threads(CORES)
     resources:
         **allocation.resources,
+    priority: lambda wildcards: study.priority_of_arm(wildcards.arm)
     params:
         job=jobs.command,
     shell:

@@ -53,11 +53,16 @@ def compare_arms(arms: Mapping[str, Sequence[RunResult]], protocol: Protocol) ->
 
 def _compare(a: Sequence[RunResult], b: Sequence[RunResult], score: Score, protocol: Protocol) -> Comparison | None:
     first, second = ({run.manifest.seed: run.test[-1].share(score) for run in runs} for runs in (a, b))
+    return compare_seeds(a[0].arm, b[0].arm, score, first, second, protocol) if first.keys() & second.keys() else None
+
+
+def compare_seeds(
+    a: str, b: str, score: Score, first: Mapping[int, float], second: Mapping[int, float], protocol: Protocol
+) -> Comparison:
+    """`first` and `second` are the arms' scores by seed, and share at least one."""
     seeds = sorted(first.keys() & second.keys())
     differences = [second[seed] - first[seed] for seed in seeds]
-    if not seeds:
-        return None
-    found = Comparison(a[0].arm, b[0].arm, score, seeds, differences, fmean(differences))
+    found = Comparison(a, b, score, seeds, differences, fmean(differences))
     if len(seeds) == 1:
         return replace(found, note="One seed gives no interval between arms.")
     if max(differences) - min(differences) < 1e-12:

@@ -10,7 +10,7 @@ from klrepro.analysis.study import Study
 from klrepro.protocol.health import limits_on
 from klrepro.protocol.intervals import Interval, accuracy_interval, mean_interval, risk_ratio_interval
 from klrepro.protocol.rules import Accuracy
-from klrepro.protocol.tolerance import Verdict, against_tolerance, collapse_verdict
+from klrepro.protocol.tolerance import Verdict, against_tolerance, collapse_verdict, judge_start
 
 _HEALTH_READINGS = {
     "reference_kl": ("mean_kl", "Mean KL to the reference"),
@@ -47,6 +47,13 @@ def find_accuracy(study: Study, claim: Accuracy) -> Finding | None:
     if len(arm.seeds) == 1:
         text += " With one seed, the intervals cover the choice of problems only."
     return Finding(_all_of(verdicts.values()), text, None if verdicts.get("before") == "not reproduced" else len(runs))
+
+
+def find_start(study: Study) -> Finding | None:
+    if not study.arms or study.first.model.name != study.protocol.accuracy.scope.model:
+        return None
+    start = next(iter(study.arms.values())).epochs[0]
+    return Finding(*judge_start(start.strict, study.first.problems["test"], study.protocol))
 
 
 def find_collapse(study: Study) -> Finding | None:

@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
 from klrepro.analysis.training import Training, summarise_training
+from klrepro.protocol.collapse import has_fallen
 from klrepro.protocol.rules import CollapseRule
 from klrepro.record.history import History, Line, surviving
 from klrepro.record.identity import start_faults
@@ -48,11 +47,8 @@ class RunResult:
         return self.test[min(epoch, len(self.test) - 1)]
 
     def has_collapsed(self, rule: CollapseRule) -> bool:
-        for score in SCORES:
-            curve = np.array([scored.share(score) for scored in self.dev])
-            best = np.maximum.accumulate(curve)
-            if np.any((curve < rule.share_of_best * best) & (best - curve >= rule.min_drop - 1e-12)):
-                return True
+        if any(has_fallen([scored.share(score) for scored in self.dev], rule) for score in SCORES):
+            return True
         export = self.history.last("export")
         return bool(export and not export["finite"])
 

@@ -36,6 +36,10 @@ class Study:
         """For what all runs share. One without a step may be left from other settings."""
         return min(self.runs, key=lambda run: not run.lines).manifest
 
+    @property
+    def trains(self) -> bool:
+        return self.first.steps > 0
+
     @cached_property
     def protocol_changed(self) -> bool:
         """Whether a run was made under one that is neither released nor today's."""

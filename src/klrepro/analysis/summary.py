@@ -39,7 +39,7 @@ def summarise(study: Study, reference: Summary | None) -> Summary:
         "runs": [_run(run, study) for run in study.runs],
         "not_started": [{"arm": arm, "seed": seed} for arm, seed in study.not_started],
         "not_run": study.not_run,
-        "arms": [asdict(arm) for arm in study.arms.values()],
+        "arms": [asdict(arm) | ({} if study.trains else {"gain": None}) for arm in study.arms.values()],
         "comparisons": [asdict(comparison) for comparison in study.comparisons],
         "collapse": [asdict(risk) for risk in study.collapse],
         "baseline": study.baseline and asdict(study.baseline),
@@ -74,7 +74,7 @@ def _run(run: RunResult, study: Study) -> Summary:
         "collapsed": run.has_collapsed(study.protocol.collapse_rule),
         "epochs": [{"epoch": epoch} | scored.shares() | costs[epoch] for epoch, scored in enumerate(run.test)],
         "dev_epochs": [{"epoch": epoch} | scored.shares() for epoch, scored in enumerate(run.dev)],
-        "gain": asdict(gains([run], study.protocol.confidence)) if run.test else None,
+        "gain": asdict(gains([run], study.protocol.confidence)) if run.test and study.trains else None,
         "skipped_each_epoch": run.manifest.skipped_each_epoch,
         **training,
     }

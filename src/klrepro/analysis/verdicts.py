@@ -45,7 +45,8 @@ def _agreed(claim: Claim, other: Claim) -> Claim:
 
 def _judge_all(study: Study) -> list[Claim]:
     protocol = study.protocol
-    claims = [_judge(study, "accuracy", findings.find_accuracy(study, protocol.accuracy))]
+    accuracy = findings.find_accuracy(study, protocol.accuracy) if study.trains else findings.find_start(study)
+    claims = [_judge(study, "accuracy", accuracy)]
     if study.first.study == protocol.origin_accuracy.scope.study:
         claims.append(_judge(study, "origin_accuracy", findings.find_accuracy(study, protocol.origin_accuracy)))
     return [
@@ -60,7 +61,7 @@ def _judge_all(study: Study) -> list[Claim]:
 
 
 def _judge(study: Study, id: str, finding: Finding | None) -> Claim:
-    scope: Scope = getattr(study.protocol, id).scope
+    scope = study.protocol.scope_of(id, study.first.study)
     obstacle = why_out_of_scope(study, scope) or why_too_early(study, scope)
     obstacle = obstacle or _UNKNOWN_PROTOCOL * study.protocol_changed
     if obstacle or finding is None:

@@ -1,16 +1,21 @@
 """`klrepro audit`: what a log shows, and when the post's thresholds would have fired."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from statistics import fmean, median
 from typing import Any
 
+from klrepro.audit.facts import facts_of, reference_kl_name
+from klrepro.audit.lines import Unread
 from klrepro.audit.log import Log
 from klrepro.audit.speed import compare_logs, peak_memory, tokens_per_second
+from klrepro.evidence.findings import find_accuracy
+from klrepro.evidence.ledger import model_name
 from klrepro.protocol.rules import Protocol
-from klrepro.record.history import PPO_KL, REFERENCE_KL, UPDATE_SECONDS
+from klrepro.record.history import PPO_KL, UPDATE_SECONDS
 
-_REFERENCE_KLS = (REFERENCE_KL, "critic/kl", "actor/kl_loss")
+_MAX_LINES_NAMED = 10
 _MAX_SCORES_SHOWN = 12
 
 
@@ -23,8 +28,13 @@ def audit_log(log: Log, baseline: Log | None, protocol: Protocol) -> dict[str, A
         for name, value in line.items()
         if name.endswith(("loss", "grad_norm"))
     )
-    name = reference_kl_name(log)
+    name, facts = reference_kl_name(log), facts_of(log)
+    claim = "origin_accuracy" if facts.model == model_name(protocol.origin_accuracy.scope.model) else "accuracy"
+    finding = find_accuracy(claim, {"this run": facts}, protocol)
     return {
+        **facts.model_dump(include={"model", "algorithm", "kl", "data", "scorer", "start", "end"}),
+        "differences": facts.differences,
+        "claim": {"id": claim, "finding": finding.finding, "reason": finding.reason},
         "steps": len(log.steps),
         "restarts": log.restarts,
         "version": log.version or None,
@@ -42,15 +52,29 @@ def audit_log(log: Log, baseline: Log | None, protocol: Protocol) -> dict[str, A
     }
 
 
-def reference_kl_name(log: Log) -> str | None:
-    """Old versions log a critic/kl of 0 when the KL term is in the loss."""
-    present = [name for name in _REFERENCE_KLS if log.series(name)]
-    return min(present, key=lambda name: not any(log.series(name).values()), default=None)
+def audit_runs(logs: Sequence[Log], baseline: Log | None, protocol: Protocol) -> dict[str, Any]:
+    """The last run's keys stand at the top too."""
+    runs = [audit_log(log, baseline, protocol) for log in logs]
+    return runs[-1] | {"runs": runs, "unread": [asdict(each) for each in logs[-1].unread]}
+
+
+def describe_runs(found: Mapping[str, Any], protocol: Protocol) -> str:
+    runs = found["runs"]
+    titles = [f"Run {place} of {len(runs)}\n" * (len(runs) > 1) for place in range(1, len(runs) + 1)]
+    return "\n\n".join(title + describe_audit(run, protocol) for title, run in zip(titles, runs, strict=True))
+
+
+def describe_unread(name: object, unread: Sequence[Unread]) -> str:
+    named = "".join(f"\n  line {each.line}: {each.why}" for each in unread[:_MAX_LINES_NAMED])
+    count = f"{len(unread):,} lines were" if len(unread) > 1 else "1 line was"
+    return f"warning: {name}: {count} not read.{named}" + "\n  ..." * (len(unread) > _MAX_LINES_NAMED)
 
 
 def describe_audit(found: Mapping[str, Any], protocol: Protocol) -> str:
     restarts = f", after {found['restarts']} restarts; steps that were made again count once" * bool(found["restarts"])
-    lines = [f"{found['steps']:,} training steps{restarts}.", *_describe_scores(found["validation"])]
+    about = {"Model": "model", "Algorithm": "algorithm", "KL": "kl", "Training data": "data"}
+    lines = [" ".join(f"{title}: {found.get(key) or 'not in the log'}." for title, key in about.items())]
+    lines += [f"{found['steps']:,} training steps{restarts}.", *_describe_scores(found["validation"])]
     cards = protocol.health.timed_on
     for key, title in (
         ("reference_kl", "KL to the reference"),
@@ -72,6 +96,9 @@ def describe_audit(found: Mapping[str, Any], protocol: Protocol) -> str:
         speed = _or_unknown(against["tokens_per_second_ratio"]) + (f" ({ends[0]:.3g} to {ends[1]:.3g})" if ends else "")
         lines.append(f"As a ratio to the baseline: tokens a second {speed}; peak memory {memory}.")
         lines += [f"The claim '{claim['id']}': {claim['verdict']}. {claim['reason']}" for claim in against["claims"]]
+    if claim := found.get("claim"):
+        lines.append(f"Differs from the post: {'; '.join(found['differences']) or 'in nothing that the log shows'}.")
+        lines.append(f"On the claim '{claim['id']}', this run alone: {claim['finding']}. {claim['reason']}")
     return "\n".join(lines)
 
 

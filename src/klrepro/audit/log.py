@@ -1,14 +1,14 @@
-"""A log's surviving steps and validation scores, under today's metric names."""
+"""Each run of a log, with its surviving steps and validation scores, under today's metric names."""
 
 import math
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from klrepro.audit.lines import Message, clean_lines, messages, printed_config
-from klrepro.recipe.load import flatten
+from klrepro.audit.launches import split_runs
+from klrepro.audit.lines import SUPERVISED, Message, Unread, clean_lines, read_lines
 from klrepro.util.errors import InputError
 from klrepro.util.tables import read_bytes
 from klrepro.util.text import decode_text
@@ -17,7 +17,6 @@ Metrics = dict[str, float]
 
 _OLD_SCORE = re.compile(r"(?:val/)?test_score/(.+)")
 _SCORE = re.compile(r"val-core/(.+)/([^/]+)/mean@\d+")
-_OF_VALIDATION = ("val/", "val-", "test_score/")
 _VERSION = re.compile(r"^(?:verl version:?|Name: verl\nVersion:) +v?(\d[\w.+]*)", re.MULTILINE)
 _GPU = re.compile(r"^GPU \d+: (.+?)(?: \(UUID.*)?$", re.MULTILINE)
 _CONSOLE_ROUNDING = 6e-4  # older versions print three decimals
@@ -33,23 +32,34 @@ class Log:
     """Flat. Empty where the log has none; likewise the version and the GPUs' names."""
     version: str = ""
     gpus: list[str] = field(default_factory=list)
+    unread: list[Unread] = field(default_factory=list)
+    """Of the whole file."""
 
     def series(self, name: str) -> dict[int, float]:
         return {step: metrics[name] for step, metrics in self.steps.items() if name in metrics}
 
 
 def read_log(path: Path) -> Log:
+    """The file's last run."""
+    return read_logs(path)[-1]
+
+
+def read_logs(path: Path) -> list[Log]:
     # A console log mixes the output of many programs, and a stray byte in one must not hide the rest.
     lines = clean_lines(decode_text(read_bytes(path), path, errors="replace"))
-    log, text = _follow(messages(lines)), "\n".join(line.text for line in lines)
-    if not (log.steps or log.scores):
+    said, text = list(read_lines(lines)), "\n".join(line.text for line in lines)
+    unread = [each for each in said if isinstance(each, Unread)]
+    runs = map(_follow, split_runs(each for each in said if isinstance(each, Message)))
+    if not (logs := [log for log in runs if log.steps or log.scores]):
+        if any(each.why == SUPERVISED for each in unread):
+            raise InputError(f"{path} is a log of supervised training (SFT), not of RL: it has a loss and no reward.")
         raise InputError(
             f"{path} has no step of verl's. Expected lines such as 'step:1 - actor/ppo_kl:0.001 - ...' from its "
             "console logger, or the JSON lines of its file logger."
+            + "".join(f" Line {each.line} was not read: {each.why}." for each in unread[:1])
         )
-    log.config, log.gpus = dict(flatten(printed_config(lines))), sorted(set(_GPU.findall(text)))
-    log.version = next(reversed(_VERSION.findall(text)), "")
-    return log
+    gpus, version = sorted(set(_GPU.findall(text))), next(reversed(_VERSION.findall(text)), "")
+    return [replace(log, gpus=gpus, version=version, unread=unread) for log in logs]
 
 
 def _follow(stream: Iterable[Message]) -> Log:
@@ -57,12 +67,10 @@ def _follow(stream: Iterable[Message]) -> Log:
     log, last = Log(), -1
     waiting: list[Message] = []
     for message in stream:
-        trained = {
-            re.sub("^timing/", "timing_s/", name): value
-            for name, value in message.metrics.items()
-            if not name.startswith(_OF_VALIDATION)
-        }
-        if message.kind != "step" or not trained:
+        if message.kind == "config":
+            log.config = message.config or log.config
+            continue
+        if not (trained := message.trained):
             waiting.append(message)
             continue
         if message.step == last and not waiting and repr(trained) == repr(log.steps[last]):

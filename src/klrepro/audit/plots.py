@@ -5,7 +5,7 @@ from pathlib import Path
 
 from matplotlib.axes import Axes
 
-from klrepro.audit.findings import reference_kl_name
+from klrepro.audit.facts import reference_kl_name
 from klrepro.audit.log import Log
 from klrepro.protocol.rules import Protocol
 from klrepro.record.history import PPO_KL

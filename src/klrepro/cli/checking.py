@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 import typer
 
 from klrepro.cli.common import AsJson, show
+from klrepro.util.errors import InputError
 from klrepro.util.terminal import say
 
 app = typer.Typer()
@@ -61,17 +62,58 @@ def audit(
         typer.Option(metavar="DIR", help="For the plots. By default results/audit/NAME, or none with --json."),
     ] = None,
     as_json: AsJson = False,
+    more: Annotated[list[Path] | None, typer.Argument(help="With --versus: more logs of the same arm.")] = None,
+    versus: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="LOG", help="A log of a second arm, or a folder of them. Repeatable."),
+    ] = None,
+    entry: Annotated[bool, typer.Option("--entry", help="Print the log's runs as entries for the ledger.")] = False,
 ) -> None:
-    """Show the accuracy and KL in a verl log, and when the post's thresholds would have fired."""
-    from klrepro.audit.findings import audit_log, describe_audit
-    from klrepro.audit.log import read_log
+    """Show what a verl log ran, its accuracy and KL, and what it says of the claim. Or compare two arms of logs."""
+    from klrepro.audit.arms import describe_arms
+    from klrepro.audit.command import audit_arms, audit_file
+    from klrepro.audit.findings import describe_runs
+    from klrepro.audit.ledger import draft_entries
     from klrepro.protocol.rules import load_protocol
 
-    protocol, parsed = load_protocol(), read_log(log)
-    found = audit_log(parsed, read_log(baseline) if baseline else None, protocol)
-    show(found, lambda _: describe_audit(found, protocol), as_json)
-    if out or not as_json:
-        from klrepro.audit.plots import write_plots
+    protocol = load_protocol()
+    if more and not versus:
+        raise InputError("Several logs are one arm's seeds. Name the other arm's with --versus, or audit one log.")
+    if (versus or entry) and (baseline or out or (entry and (versus or as_json))):
+        raise InputError("--versus goes only with --json, and --entry with no other option.")
+    if versus:
+        return show(audit_arms([log, *(more or [])], versus, protocol), describe_arms, as_json)
+    if entry:
+        return print(draft_entries(log), end="")
+    plots = out or (None if as_json else Path("results/audit", log.stem))
+    show(audit_file(log, baseline, plots, protocol), lambda found: describe_runs(found, protocol), as_json)
+    if plots:
+        say(f"The plots are in {plots}")
 
-        write_plots(parsed, protocol, out := out or Path("results/audit", log.stem))
-        say(f"The plots are in {out}")
+
+@app.command()
+def evidence(
+    fetch: Annotated[bool, typer.Option("--fetch", help="Download each log, and derive its entry again.")] = False,
+    logs: Annotated[Path | None, typer.Option(metavar="DIR", help="The same, from a folder of the logs.")] = None,
+    mirror: Annotated[
+        str | None, typer.Option(metavar="URL", help="Fetch from URL/OWNER/REPOSITORY/COMMIT/PATH, not from GitHub.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show other people's runs, and what they say of each claim. Exit 1 if a log does not bear its entry out."""
+    from klrepro.audit.ledger import GITHUB_FILES, check_by_fetching, check_in_folder, describe_checks
+    from klrepro.evidence.describe import evidence_as_object, evidence_as_text
+    from klrepro.evidence.ledger import load_ledger
+    from klrepro.protocol.rules import load_protocol
+
+    if logs and (fetch or mirror):
+        raise InputError("Pass either --logs or --fetch.")
+    ledger, protocol = load_ledger(), load_protocol()
+    found = evidence_as_object(ledger, protocol)
+    if not (logs or fetch or mirror):
+        return show(found, lambda _: evidence_as_text(ledger, protocol), as_json)
+    entries = ledger.entries
+    checks = check_in_folder(entries, logs) if logs else check_by_fetching(entries, mirror or GITHUB_FILES)
+    show(found | {"checks": list(map(asdict, checks))}, lambda _: describe_checks(checks), as_json)
+    statuses = {check.status for check in checks}
+    raise typer.Exit(0 if "confirmed" in statuses and "differs" not in statuses else 1)

@@ -37,6 +37,10 @@ def check_recipe(recipe: Recipe, verl: VerlConfig) -> None:
     config = dict(flatten(verl))
     if recipe.verl and has_verl():
         check_values(recipe, config)
+    if recipe.eval_only:
+        if recipe.verl or recipe.hardware.ranks > 1:
+            raise InputError("With eval_only, verl is not started: it takes no verl. setting, and hardware.ranks=1.")
+        return
     _check_sizes(recipe, verl)
     _check_sequence_parallelism(recipe, config)
     _check_lengths(config)

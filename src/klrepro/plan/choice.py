@@ -8,12 +8,12 @@ from klrepro.machine.hardware import HOW_TO_STAY_ON_THE_CPU, Machine, describe_n
 from klrepro.machine.prerequisites import missing_modules
 from klrepro.plan.runs import Plan
 from klrepro.recipe.load import load_recipe, load_study, parse_settings
-from klrepro.recipe.schema import Hardware
+from klrepro.recipe.schema import Hardware, Recipe
 from klrepro.util.errors import InputError
 
 _MEGATRON = ("megatron.core", "megatron.bridge", "transformer_engine")
 
-_LARGEST_FIRST = ("paper", "origin", "pilot", "mini")
+_LARGEST_FIRST = ("paper", "origin", "start", "pilot", "mini")
 _DEFAULTS = ("paper", "origin", "mini")  # pilot is slow, so it runs only by name
 
 
@@ -32,9 +32,25 @@ def choose_study(asked: str | None, settings: Mapping[str, Any], machine: Machin
     for name in _DEFAULTS:
         needs = _needs(name, settings)
         if machine.fits(needs):
-            return name, " ".join([f"It is the largest that fits. {has}", *too_large])
+            return name, " ".join([f"It is the largest that fits. {has}", *too_large]) + _shortcut(name, machine)
         too_large.append(f"'{name}' needs {describe_needs(needs)}.")
     raise InputError(" ".join([f"No study fits. {has}", *too_large]))
+
+
+def evaluates_on_the_cpu(study: str | None, settings: Mapping[str, Any], machine: Machine) -> bool:
+    """Another model tests no claim, so its start is measured without a GPU where there is none."""
+    if study is None or "model.name" not in settings or "hardware.device" in settings:
+        return False
+    return not (machine.gpus or machine.gpu_fault) and _recipe(study, settings).eval_only
+
+
+def _shortcut(chosen: str, machine: Machine) -> str:
+    if chosen == "paper" or not machine.fits(_needs("start", {})):
+        return ""
+    return (
+        f"\n'{chosen}' gives no verdict on the post's 36% to 56%. For the cheapest test of that, pass --config "
+        "study=start: it measures the claim's starting score on one GPU, in under half an hour by our estimate."
+    )
 
 
 def _instead(asked: str, machine: Machine) -> str:
@@ -48,8 +64,12 @@ def _instead(asked: str, machine: Machine) -> str:
 
 
 def _needs(name: str, settings: Mapping[str, Any]) -> Hardware:
+    return _recipe(name, settings).hardware
+
+
+def _recipe(name: str, settings: Mapping[str, Any]) -> Recipe:
     study = load_study(name, settings)
-    return load_recipe(study, study.arms[0], settings).hardware
+    return load_recipe(study, study.arms[0], settings)
 
 
 def without_missing_engines(plan: Plan) -> Plan:

@@ -45,16 +45,23 @@ def plan_as_text(plan: Plan, estimate: Estimate) -> str:
 
 def cost_as_text(estimate: Estimate) -> str:
     on_gpus = estimate.gpu_memory_gb != 0
+    unit = "GPU-hours" if on_gpus else "CPU rank-hours"
     wall = "unknown" if estimate.wall_hours is None else duration(estimate.wall_hours * 3600)
     figures = {
         "Runs": f"{estimate.runs}, {estimate.at_once} at a time",
         "Steps": f"{estimate.steps:,}",
-        "GPU-hours" if on_gpus else "CPU rank-hours": _figure(estimate.device_hours),
+        unit: _figure(estimate.device_hours),
         "Wall time": wall,
         **({"Memory for each GPU": _figure(estimate.gpu_memory_gb, " GB")} if on_gpus else {}),
         "Disk": _figure(estimate.disk_gb, " GB"),
     }
-    return " ".join(f"{name}: {figure}." for name, figure in figures.items()) + f"\n{estimate.basis}"
+    parts = [
+        f"{name} ({', '.join(part.arms)}; {part.runs} runs): {_figure(part.device_hours)} {unit}, "
+        f"{duration(part.wall_hours * 3600)}."
+        for name, part in (("First, to the verdict", estimate.to_verdict), ("Then the baselines", estimate.baselines))
+        if part
+    ]
+    return "\n".join([" ".join(f"{name}: {figure}." for name, figure in figures.items()), *parts, estimate.basis])
 
 
 def _figure(value: float | None, unit: str = "") -> str:
@@ -62,5 +69,7 @@ def _figure(value: float | None, unit: str = "") -> str:
 
 
 def _size(run: Run) -> str:
+    if run.recipe.eval_only:
+        return "evaluation only"
     skips = f"  each epoch skips {run.skipped_each_epoch} problems" if run.skipped_each_epoch else ""
     return f"{run.epochs} epochs  {run.steps} steps{skips}"

@@ -7,11 +7,13 @@ from dataclasses import dataclass
 
 from klrepro.machine.hardware import Machine
 from klrepro.models.shape import Shape, shape_of
-from klrepro.plan.footprint import Footprint, as_sum
+from klrepro.plan.footprint import Footprint, as_sum, generation_gb
 from klrepro.plan.runs import Plan, Run
 from klrepro.plan.timing import RunTime, known_paces, time_of
 from klrepro.util.paths import Folders
 from klrepro.util.terminal import duration
+
+_GENERATION_BASIS = "Memory is arithmetic: the weights and a quarter more. Nothing is saved but the answers."
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,17 @@ class Estimate:
     """The part of all runs' time that goes to checkpoints."""
     at_risk_hours: float | None = None
     """The most that one fault can lose."""
+    to_verdict: "Part | None" = None
+    """The runs that a claim is about, which go first. None where those are all runs, or none."""
+    baselines: "Part | None" = None
+
+
+@dataclass(frozen=True)
+class Part:
+    arms: list[str]
+    runs: int
+    device_hours: float
+    wall_hours: float
 
 
 def estimate_cost(
@@ -47,8 +60,12 @@ def estimate_cost(
     known = [time for run in runs if (time := times[run.arm])]
     hours, knows_saves = [time.seconds / 3600 for time in known], sum(time.save > 0 for time in known) == len(runs)
     device_hours = round(sum(hours) * hardware.ranks, 2) if len(hours) == len(runs) else None
-    footprints = [Footprint(run.recipe, run.verl, shape) for run in like.values()] if shape else []
+    footprints = [Footprint(run.recipe, run.verl, shape) for run in like.values() if shape and run.steps]
     largest = max(footprints, key=lambda footprint: footprint.gpu_peak) if footprints and on_gpus else None
+    generating = generation_gb(plan.recipe, shape) if shape and plan.recipe.eval_only else None
+    peak = largest.gpu_peak if largest else generating
+    sizes = [_GENERATION_BASIS] if generating else _size_basis(footprints, largest)
+    to_verdict, baselines = _parts(plan, runs, hours, at_once)
     return Estimate(
         runs=len(runs),
         steps=sum(like[run.arm].steps for run in runs),
@@ -56,13 +73,27 @@ def estimate_cost(
         device_hours=device_hours,
         gpu_hours=device_hours if on_gpus else 0.0,
         wall_hours=None if device_hours is None else round(_wall_time(hours, at_once), 3),
-        gpu_memory_gb=round(largest.gpu_peak, 1) if largest else None if on_gpus else 0.0,
+        gpu_memory_gb=peak and round(peak, 1) if on_gpus else 0.0,
         disk_gb=round(scratch_gb(runs, shape, at_once), 2) if shape else None,
-        basis="\n".join([*_time_basis(times), *_save_basis(times), *_size_basis(footprints, largest)]),
+        basis="\n".join([*_time_basis(times), *_save_basis(times), *sizes]),
         host_memory_gb=round(max(footprint.host for footprint in footprints), 1) if footprints else None,
         save_hours=round(sum(time.saves * time.save for time in known) / 3600, 3) if knows_saves else None,
         at_risk_hours=round(max(time.at_risk for time in known) / 3600, 3) if knows_saves else None,
+        to_verdict=to_verdict,
+        baselines=baselines,
     )
+
+
+def _parts(plan: Plan, runs: Sequence[Run], hours: Sequence[float], at_once: int) -> list[Part] | list[None]:
+    urgent = {run.arm for run in plan.runs_for_a_verdict}
+    first = sum(run.arm in urgent for run in runs)
+    if len(hours) < len(runs) or first in (0, len(runs)):
+        return [None, None]
+    due, ranks = _wall_time(hours[:first], at_once), plan.recipe.hardware.ranks
+    return [
+        Part(list(one_of_each_arm(runs[part])), len(runs[part]), round(sum(hours[part]) * ranks, 2), round(wall, 3))
+        for part, wall in ((slice(first), due), (slice(first, None), _wall_time(hours, at_once) - due))
+    ]
 
 
 def one_of_each_arm(runs: Sequence[Run]) -> dict[str, Run]:
@@ -74,6 +105,8 @@ def one_of_each_arm(runs: Sequence[Run]) -> dict[str, Run]:
 
 
 def scratch_gb(runs: Sequence[Run], shape: Shape, at_once: int) -> float:
+    if runs[0].recipe.eval_only:
+        return 0.0
     by_arm = {arm: Footprint(run.recipe, run.verl, shape) for arm, run in one_of_each_arm(runs).items()}
     footprints = [by_arm[run.arm] for run in runs]
     kept = sorted((footprint.checkpoints for footprint in footprints), reverse=True)

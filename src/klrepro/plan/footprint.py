@@ -155,3 +155,8 @@ class Footprint:
 
     def _gb(self, bytes_a_parameter: float) -> float:
         return self.shape.parameters * bytes_a_parameter / 1e9
+
+
+def generation_gb(recipe: Recipe, shape: Shape) -> float:
+    """The least for an evaluation alone: the weights, and a quarter more for activations and the KV cache."""
+    return 1.25 * shape.parameters * {"bfloat16": 2, "float32": 4}[recipe.dtype] / 1e9

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from klrepro.plan.estimate import one_of_each_arm
 from klrepro.plan.runs import Plan
-from klrepro.protocol.rules import Protocol, Scope, load_protocol
+from klrepro.protocol.rules import Protocol, load_protocol
 from klrepro.protocol.scope import Setup, find_obstacle
 from klrepro.tasks import problems
 
@@ -29,33 +29,28 @@ class Prospect:
 
 def find_prospects(plan: Plan) -> list[Prospect]:
     """For every claim that some study can test."""
-    protocol = load_protocol()
-    gpus = plan.recipe.hardware.ranks * (plan.recipe.hardware.device == "cuda")
-    model = plan.recipe.model.public_name()
-    setups = [
-        Setup(plan.study, plan.base, arm, model, run.recipe, run.changes, gpus, problems.INSTRUCTION, None)
-        for arm, run in one_of_each_arm(plan.runs).items()
-    ]
-    seeds = len({run.seed for run in plan.runs})
-    return [
-        Prospect(id, False, _in_the_future(obstacle))
-        if (obstacle := find_obstacle(setups, scope, protocol))
-        else _with_chances(protocol, id, seeds)
-        for id, scope in _scopes(protocol).items()
-    ]
+    protocol, seeds = load_protocol(), len({run.seed for run in plan.runs})
+    prospects = []
+    for id in protocol.assumptions:
+        if obstacle := _find_obstacle(plan, id, protocol):
+            prospects.append(Prospect(id, False, _in_the_future(obstacle)))
+        elif plan.recipe.eval_only:
+            prospects.append(Prospect(id, True, "The start alone can give 'not reproduced', and never 'reproduced'."))
+        else:
+            prospects.append(_with_chances(protocol, id, seeds))
+    return prospects
 
 
 def describe_prospects(plan: Plan, prospects: Sequence[Prospect]) -> str:
     """Only the claims that this study is for."""
-    protocol = load_protocol()
-    scopes, lines = _scopes(protocol), []
+    protocol, lines = load_protocol(), []
     for each in prospects:
-        if scopes[each.id].study != plan.study:
+        if protocol.scope_of(each.id, plan.study).study != plan.study:
             continue
         lines.append(
             f"The claim '{each.id}' will {'' if each.tested else 'NOT '}be tested. {each.reason or ''}".strip()
         )
-        if each.tested:
+        if each.assumptions:
             enough = f" {each.seeds_for_power} seeds reach {protocol.power:.0%} if it is true."
             lines.append(
                 f"  Chance of a clear verdict with seeds={each.seeds}: {each.chance_if_true:.0%} if it is true, "
@@ -65,14 +60,30 @@ def describe_prospects(plan: Plan, prospects: Sequence[Prospect]) -> str:
     return "\n".join(lines) or "This study tests no claim of the post."
 
 
-def _scopes(protocol: Protocol) -> dict[str, Scope]:
-    return {id: getattr(protocol, id).scope for id in protocol.assumptions}
+def what_the_start_decides(plan: Plan, strict: float) -> str | None:
+    """`strict` is the test score before training. None unless the plan tests the claim on accuracy."""
+    if _find_obstacle(plan, "accuracy", protocol := load_protocol()):
+        return None
+    from klrepro.protocol.tolerance import judge_start
+
+    verdict, reason = judge_start(strict, plan.recipe.data.test, protocol)
+    return reason + " The claim 'accuracy' will be NOT REPRODUCED." * (verdict == "not reproduced")
+
+
+def _find_obstacle(plan: Plan, claim: str, protocol: Protocol) -> str | None:
+    gpus = plan.recipe.hardware.ranks * (plan.recipe.hardware.device == "cuda")
+    model = plan.recipe.model.public_name()
+    setups = [
+        Setup(plan.study, plan.base, arm, model, run.recipe, run.changes, gpus, problems.INSTRUCTION, None)
+        for arm, run in one_of_each_arm(plan.runs).items()
+    ]
+    return find_obstacle(setups, protocol.scope_of(claim, plan.study), protocol)
 
 
 def _with_chances(protocol: Protocol, id: str, seeds: int) -> Prospect:
     from klrepro.protocol.chances import chances  # SciPy takes a second, and most plans test no claim
 
-    assumed, least = protocol.assumptions[id], _scopes(protocol)[id].min_seeds
+    assumed, least = protocol.assumptions[id], getattr(protocol, id).scope.min_seeds
     enough = (
         count
         for count in range(least, _MAX_SEEDS + 1)

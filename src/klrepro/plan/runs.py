@@ -12,6 +12,7 @@ from klrepro.plan.save_schedule import SaveSchedule
 from klrepro.plan.verl_config.compose import VerlConfig, compose_verl_config, run_length
 from klrepro.plan.verl_config.keys import has_verl
 from klrepro.plan.verl_config.translate import HELPER_COUNTS, PROFILERS, Settings
+from klrepro.protocol.rules import load_protocol
 from klrepro.recipe.load import differing_keys, flatten, load_recipe, load_study, validate
 from klrepro.recipe.schema import Data, Recipe
 from klrepro.util.errors import HOW_TO_INSTALL_TRAINING, InputError
@@ -45,15 +46,15 @@ class Run:
 
     @property
     def steps(self) -> int:
-        return run_length(self.recipe, self.verl)[1]
+        return 0 if self.recipe.eval_only else run_length(self.recipe, self.verl)[1]
 
     @property
     def epochs(self) -> int:
-        return epoch_of(self.steps, self.steps_per_epoch)
+        return self.steps and epoch_of(self.steps, self.steps_per_epoch)
 
     @property
     def skipped_each_epoch(self) -> int:
-        return self.recipe.data.train % self.verl["data"]["train_batch_size"]
+        return self.steps and self.recipe.data.train % self.verl["data"]["train_batch_size"]
 
     @property
     def save_schedule(self) -> SaveSchedule:
@@ -99,6 +100,12 @@ class Plan:
         """For what all runs share: the model, the problems and the hardware."""
         return self.runs[0].recipe
 
+    @property
+    def runs_for_a_verdict(self) -> list[Run]:
+        """Those of the arms that a claim is about. The others are baselines."""
+        arms = load_protocol().arms_with_a_claim(self.study, self.base)
+        return [run for run in self.runs if run.arm in arms]
+
     def record_folder(self, run: Run, folders: Folders) -> Path:
         return folders.results / self.folder / run.folder
 
@@ -108,7 +115,7 @@ class Plan:
 
 
 def make_plan(study_name: str, settings: Mapping[str, Any] | None = None) -> Plan:
-    """Runs go seed by seed, so that the first whole comparison arrives early."""
+    """The arms that a claim is about go first. Otherwise runs go seed by seed, for an early whole comparison."""
     settings = settings or {}
     study = load_study(study_name, settings)
     recipes = {arm: load_recipe(study, arm, settings) for arm in study.arms}
@@ -116,6 +123,8 @@ def make_plan(study_name: str, settings: Mapping[str, Any] | None = None) -> Pla
         raise InputError(f"A verl. setting is checked against verl, which is not installed. {HOW_TO_INSTALL_TRAINING}")
     if len({(r.model.name, r.model.revision, data_folder(r.data), r.hardware) for r in recipes.values()}) > 1:
         raise InputError("The arms of a study must share their model, their problems and their hardware.")
+    if len({recipe.eval_only for recipe in recipes.values()}) > 1:
+        raise InputError("An arm with eval_only cannot go with arms that train. Each of those evaluates the start too.")
     not_run = {arm: obstacle for arm, recipe in recipes.items() if (obstacle := hardware_obstacle(recipe))}
     if not_run and (not study.variants or len(not_run) == len(recipes)):
         raise InputError(next(iter(not_run.values())))
@@ -131,6 +140,8 @@ def make_plan(study_name: str, settings: Mapping[str, Any] | None = None) -> Pla
         check_recipe(run.recipe, run.verl)
     if has_verl():
         check_settings_take_effect(runs[: len(changes)], has_all_arms="arms" not in settings)
+    urgent = load_protocol().arms_with_a_claim(study_name, study.base)
+    runs.sort(key=lambda run: run.arm not in urgent)
     return Plan(study_name, study.base, study.purpose, runs, not_run)
 
 

@@ -64,7 +64,7 @@ class RunTime:
 
     @cached_property
     def saves(self) -> int:
-        return len(self.run.save_schedule.foreseen(self.save, self.step))
+        return self.run.steps and len(self.run.save_schedule.foreseen(self.save, self.step))
 
     @property
     def seconds(self) -> float:
@@ -93,7 +93,8 @@ def read_paces(records: Iterable[RunRecord], source: str, hardware: Mapping[str,
         with contextlib.suppress(KlreproError, OSError, KeyError, TypeError, ValueError):  # verify reports damage
             manifest = record.read_manifest()
             is_here = hardware is None or all(manifest.hardware[key] == hardware[key] for key in hardware)
-            if is_here and manifest.status == "complete" and not record.history().of("breach", "out_of_memory"):
+            has_trained = manifest.status == "complete" and manifest.steps
+            if is_here and has_trained and not record.history().of("breach", "out_of_memory"):
                 paces.append(_pace_of(record, source))
     return paces
 
@@ -119,13 +120,15 @@ def measured_save_seconds(run: Run, paces: Sequence[Pace]) -> float | None:
 
 def _like(run: Run, paces: Sequence[Pace]) -> list[Pace]:
     workload = _workload(run.config)
-    return [pace for pace in paces if pace.workload == workload]
+    return [pace for pace in paces if pace.workload == workload and run.steps]
 
 
 def _published_time(run: Run) -> RunTime | None:
     timing, shape = read_yaml(RECIPES / "timings.yaml").get(run.recipe.model.name), shape_of(run.recipe.model)
     if not timing or timing["device"] != run.recipe.hardware.device:
         return None
+    if run.recipe.eval_only:
+        return _evaluation_time(run, timing["evaluation"]) if "evaluation" in timing else None
     sequences = run.verl["data"]["train_batch_size"] * run.verl["actor_rollout_ref"]["rollout"]["n"]
     a_step = timing["ppo_seconds" if run.verl["critic"]["enable"] else "grpo_seconds"] * sequences / 1024
     # More GPUs share the work. More CPU ranks only share the same cores.
@@ -133,6 +136,15 @@ def _published_time(run: Run) -> RunTime | None:
     rate = timing.get("save_gb_per_second")
     a_save = Footprint(run.recipe, run.verl, shape).checkpoint / rate if rate and shape else 0.0
     return RunTime(run, 0.0, a_step / speed_up, a_save, f"not measured here, but scaled from {timing['source']}")
+
+
+def _evaluation_time(run: Run, assumed: Mapping[str, float]) -> RunTime:
+    """With the few-shot baseline, which is half of such a study."""
+    data, has_baseline = run.recipe.data, run.recipe.running.baseline_shots > 0
+    tokens = (data.dev + data.test * (1 + has_baseline)) * assumed["answer_tokens"]
+    seconds = tokens / assumed["tokens_per_second"] + (1 + has_baseline) * assumed["start_seconds"]
+    basis = "not measured, but assumes answers of {answer_tokens} tokens, at {tokens_per_second:,} tokens a second"
+    return RunTime(run, seconds, 0.0, 0.0, basis.format(**assumed) + ", without the download")
 
 
 def _workload(config: Mapping[str, Any]) -> tuple[Any, ...]:

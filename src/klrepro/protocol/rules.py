@@ -117,10 +117,20 @@ class Protocol(Section):
     prompt: str | None = None
     problems: str | None = None
     assumptions: dict[str, Assumption] = Field(default_factory=dict)
+    start: Scope | None = None
 
     @property
     def confidence_of_verdicts(self) -> float:
         return self.verdict_confidence or self.confidence
+
+    def scope_of(self, claim: str, study: str) -> Scope:
+        if claim == "accuracy" and self.start and self.start.study == study:
+            return self.start
+        return getattr(self, claim).scope
+
+    def arms_with_a_claim(self, study: str, base: str | None) -> set[str]:
+        scopes = (self.scope_of(claim, study) for claim in self.assumptions)
+        return {arm for scope in scopes if (scope.study, scope.base) == (study, base) for arm in scope.arms}
 
 
 def load_protocol() -> Protocol:

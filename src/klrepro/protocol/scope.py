@@ -3,15 +3,12 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from klrepro.protocol.rules import Protocol, Scope
 from klrepro.recipe.load import flatten, validate
 from klrepro.recipe.schema import Recipe, later_defaults
 from klrepro.record.manifest import Manifest
-
-if TYPE_CHECKING:  # a plan is held to the scope too, and should not wait for the statistics libraries
-    pass
 
 
 @dataclass(frozen=True)

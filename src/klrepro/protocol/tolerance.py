@@ -2,8 +2,9 @@
 
 from typing import Literal
 
-from klrepro.protocol.intervals import Interval, risk_ratio_interval
+from klrepro.protocol.intervals import Interval, risk_ratio_interval, wilson_interval
 from klrepro.protocol.rules import Protocol
+from klrepro.util.numbers import percent
 
 Verdict = Literal["reproduced", "not reproduced", "inconclusive", "not tested"]
 
@@ -15,6 +16,16 @@ def against_tolerance(interval: Interval | None, floor: float, ceiling: float) -
     if floor <= low and high <= ceiling:
         return "reproduced"
     return "not reproduced" if high < floor or low > ceiling else "inconclusive"
+
+
+def judge_start(strict: float, problems: int, protocol: Protocol) -> tuple[Verdict, str]:
+    """What the score before training decides of the claim on accuracy, and that in words."""
+    claim, interval = protocol.accuracy, wilson_interval(strict * problems, problems, protocol.confidence_of_verdicts)
+    floor, ceiling = ((claim.start or 0) + side * claim.tolerance for side in (-1, 1))
+    facts = f"The starting model scores {percent(strict, interval)}, and the claim needs {floor:.0%} to {ceiling:.0%}."
+    if against_tolerance(interval, floor, ceiling) == "not reproduced":
+        return "not reproduced", f"{facts} No training can change that."
+    return "inconclusive", f"{facts} That does not rule the claim out, so it rests on the end of training."
 
 
 def collapse_verdict(with_kl: tuple[int, int], without_kl: tuple[int, int], protocol: Protocol) -> Verdict:

@@ -143,6 +143,8 @@ class Running(Section):
     """Automatic restarts after failures or stalls, counted since the last new checkpoint."""
     max_save_share: Annotated[float, Field(gt=0, le=1)] = 0.1
     """The share of a run's time that checkpoints may take, when save_every is null. 1 saves after every epoch."""
+    baseline_shots: Annotated[int, Field(ge=0)] = 4
+    """Worked examples for the study's few-shot baseline, or as many as fit the context. 0 leaves the baseline out."""
 
 
 class Hardware(Section):
@@ -181,6 +183,8 @@ class Recipe(Section):
     """Of the passes, the rollouts and the export. Weights and Adam stay float32. 'auto' is bfloat16 on GPUs only."""
     format_score: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """The reward for a wrong answer in the right format, as in verl's GSM8K scorer. No reported score includes it."""
+    eval_only: bool = False
+    """Evaluate the starting model and train nothing. verl is not started."""
     actor: Actor
     critic: Critic
     grpo: Grpo

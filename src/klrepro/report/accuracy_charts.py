@@ -14,6 +14,9 @@ from klrepro.report.drawing import COLOURS, GREY, Style, count_axis, named_rows,
 from klrepro.report.parts import Chart
 from klrepro.util.terminal import printable
 
+SCORE_MARKS = {"strict": (-0.15, COLOURS[6], "o"), "lenient": (0.15, COLOURS[4], "s")}
+"""Each score's shift from its row, colour and marker."""
+
 
 def arm_styles(study: Study) -> dict[str, Style]:
     return styles_for(run.arm for run in study.runs)
@@ -59,12 +62,12 @@ def _by_epoch(study: Study, reference: Summary | None, score: Score, axes: Axes)
             axes.axhline(level, color="black", linewidth=0.7, linestyle=(0, (1, 2)))
             place: Style = {"xycoords": ("axes fraction", "data"), "ha": "right", "va": "bottom", "fontsize": 7}
             axes.annotate(f"claimed {100 * level:.3g}%", (1, level), **place)
-    axes.set_title(_subject(study), fontsize=7)
+    axes.set_title(subject(study), fontsize=7)
     count_axis(axes, "Epoch")
     percent_axis(axes, f"{score.capitalize()} test accuracy")
 
 
-def _subject(study: Study) -> str:
+def subject(study: Study) -> str:
     """In the picture itself, so that a small study's curve cannot pass for the claim's when it is copied."""
     model, dataset = study.first.model.name, study.first.dataset.name
     who = "The miniature" if model == MINI_MODEL else printable(model.rpartition("/")[2])
@@ -80,7 +83,7 @@ def _by_cost(study: Study, cost: str, label: str, axes: Axes) -> None:
         low, high = zip(*(epoch.strict_interval for epoch in arm.epochs), strict=True)
         axes.fill_between(spent, low, high, color=styles[name]["color"], alpha=0.1, linewidth=0)
         axes.plot(spent, [epoch.strict for epoch in arm.epochs], label=name, clip_on=False, **styles[name])
-    axes.set_title(_subject(study), fontsize=7)
+    axes.set_title(subject(study), fontsize=7)
     axes.set_xlabel(label)
     axes.locator_params("x", nbins=5)
     if cost == "samples":
@@ -91,7 +94,7 @@ def _by_cost(study: Study, cost: str, label: str, axes: Axes) -> None:
 def _gains(study: Study, axes: Axes) -> None:
     if not study.arms:
         return say_empty(axes, "No run has ended.")
-    for score, shift, colour, marker in zip(SCORES, (-0.15, 0.15), COLOURS[6:3:-2], "os", strict=True):
+    for score, (shift, colour, marker) in SCORE_MARKS.items():
         for row, arm in enumerate(study.arms.values()):
             gain = getattr(arm.gain, score)
             axes.plot([100 * end for end in gain.interval], [row + shift] * 2, color=colour)

@@ -68,7 +68,7 @@ async function show() {
         "article",
         "",
         element("p", "", element("b", "", `${last.id}, gold ${last.gold}. `), questions[last.id] ?? ""),
-        element("div", "sides", side("Before training", first), side(`Epoch ${chosen.dataset.epoch}`, last)),
+        element("div", "sides", side("Before training", first), chosen === start ? "" : side(`Epoch ${chosen.dataset.epoch}`, last)),
       ),
     ),
   );

@@ -5,18 +5,33 @@ from collections.abc import Sequence
 from klrepro.analysis.study import Study
 from klrepro.analysis.summary import Summary
 from klrepro.analysis.verdicts import Claim, judge_claims
+from klrepro.evidence.ledger import load_ledger
 from klrepro.record.history import HANDOVER_ALERT
 from klrepro.report import context_sections, result_sections
+from klrepro.report.others import others_runs, published_scores
 from klrepro.report.parts import Report, Section, Table
+from klrepro.report.start import start_section
 from klrepro.report.sweeps import MEMORY, SATURATED, SPEED, UTILISATION, Measure, sweep_sections
 from klrepro.report.training_charts import behaviour_charts, kl_charts, stage_seconds, time_chart
 
 
 def build_report(study: Study, reference: Summary | None, claims: Sequence[Claim] | None = None) -> Report:
     claims, first = claims or judge_claims(study), study.first
+    ledger = load_ledger()
     sections = [
         context_sections.what_ran(study),
         result_sections.verdicts(study, claims),
+        *(_training_sections(study, reference) if study.trains else [start_section(study, ledger)]),
+        others_runs(ledger, study.protocol),
+        published_scores(ledger),
+        context_sections.provenance(study),
+    ]
+    title = f"Study {first.study}{f' over {first.base}' if first.base else ''}: {first.purpose}"
+    return Report(title, _finding(study, claims), _cautions(study), sections)
+
+
+def _training_sections(study: Study, reference: Summary | None) -> list[Section]:
+    return [
         *sweep_sections(study),
         result_sections.accuracy(study, reference),
         result_sections.cost(study),
@@ -28,11 +43,7 @@ def build_report(study: Study, reference: Summary | None, claims: Sequence[Claim
         ),
         _time(study),
         context_sections.departures(study),
-        context_sections.published_figures(),
-        context_sections.provenance(study),
     ]
-    title = f"Study {first.study}{f' over {first.base}' if first.base else ''}: {first.purpose}"
-    return Report(title, _finding(study, claims), _cautions(study), sections)
 
 
 def _finding(study: Study, claims: Sequence[Claim]) -> str:

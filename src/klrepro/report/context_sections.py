@@ -6,15 +6,13 @@ from collections.abc import Callable
 from typing import Any
 
 from klrepro.analysis.study import Study
+from klrepro.evidence.ledger import load_ledger
 from klrepro.recipe.load import RECIPES, flatten
 from klrepro.record.manifest import Manifest
+from klrepro.report.others import published_scores
 from klrepro.report.parts import Section, Table
-from klrepro.util.paths import WORKFLOW_ROOT
 from klrepro.util.terminal import duration
-from klrepro.util.text import read_text
-from klrepro.util.yaml_text import parse_yaml, read_yaml
-
-_PUBLISHED = WORKFLOW_ROOT / "eval/published.yaml"
+from klrepro.util.yaml_text import read_yaml
 
 
 def what_ran(study: Study) -> Section:
@@ -56,10 +54,7 @@ def departures(study: Study) -> Section:
 
 
 def published_figures() -> Section:
-    figures = parse_yaml(read_text(_PUBLISHED), str(_PUBLISHED))
-    rows = [[figure["model"], figure["what"], f"{figure['score']:g}%", figure["source"]] for figure in figures]
-    text = "These GSM8K scores are other people's, under their own prompts and scoring. None was measured here."
-    return Section("Published figures", text, tables=[Table(["Model", "What", "Score", "Source"], rows)])
+    return published_scores(load_ledger())
 
 
 def provenance(study: Study) -> Section:
@@ -107,6 +102,8 @@ def _each(study: Study, describe: Callable[[Manifest], str]) -> str:
 
 
 def _length(manifest: Manifest) -> str:
+    if not manifest.steps:
+        return "no training"
     skips = f", each skipping {manifest.skipped_each_epoch} training problems" * bool(manifest.skipped_each_epoch)
     return f"{manifest.steps} steps in {manifest.epochs} epoch{'s' * (manifest.epochs > 1)}{skips}"
 

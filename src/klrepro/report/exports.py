@@ -7,10 +7,11 @@ from klrepro.analysis.study import Study
 from klrepro.record.scores import SCORES
 from klrepro.report.escaping import csv_text, latex_text, one_line
 from klrepro.report.result_sections import main_table
+from klrepro.report.start import start_scores, start_table
 
 
 def main_table_as_latex(study: Study) -> str:
-    table, first = main_table(study), study.first
+    table, first = main_table(study) if study.trains else start_table(study), study.first
     header, *rows = (" & ".join(map(latex_text, row)) + r" \\" for row in [table.header, *table.rows])
     about = f"{first.model.name} on {first.dataset.name}; {study.protocol.confidence:.0%} intervals. Needs booktabs."
     begin = rf"\begin{{tabular}}{{l{'r' * (len(table.header) - 1)}}}"
@@ -21,6 +22,12 @@ def main_table_as_latex(study: Study) -> str:
 def main_table_as_csv(study: Study) -> str:
     content = io.StringIO()
     writer = csv.writer(content, lineterminator="\n")
+    if not study.trains:
+        writer.writerow(["shots", *(score + end for score in SCORES for end in ("", "_low", "_high"))])
+        for row in start_scores(study):
+            shares = [value for score in SCORES for value in (row[score], *row[f"{score}_interval"])]
+            writer.writerow([row["shots"], *(f"{value:z.6f}" for value in shares)])
+        return content.getvalue()
     names = [f"{score}_{when}" for score in SCORES for when in ("before", "after", "gain")]
     writer.writerow(["arm", "seeds", *(name + end for name in names for end in ("", "_low", "_high")), "format_part"])
     for arm in study.arms.values():

@@ -86,11 +86,13 @@ def section_as_markdown(section: Section) -> str:
 
 
 def headline(summary: Summary) -> str:
-    rows = []
+    rows, when = [], "before and after training" if any(arm["gain"] for arm in summary["arms"]) else "before training"
     for arm in summary["arms"]:
-        first, last = arm["epochs"][0], arm["epochs"][-1]
-        rows.append([arm["arm"], *(f"{score} {first[score]:.1%} to {last[score]:.1%}" for score in SCORES)])
-    lines = ["", "Test accuracy, before and after training:", table(("Arm", "Strict", "Lenient"), rows)] * bool(rows)
+        ends = [arm["epochs"][0], arm["epochs"][-1]] if arm["gain"] else arm["epochs"]
+        rows.append([arm["arm"], *(f"{score} " + " to ".join(f"{end[score]:.1%}" for end in ends) for score in SCORES)])
+        if not arm["gain"] and (baseline := summary["baseline"]):
+            rows.append([f"{baseline['shots']}-shot", *(f"{score} {baseline[score]:.1%}" for score in SCORES)])
+    lines = ["", f"Test accuracy, {when}:", table(("Arm", "Strict", "Lenient"), rows)] * bool(rows)
     shown = [claim for claim in summary["claims"] if claim["id"] == "accuracy" or claim["verdict"] != "not tested"]
     return "\n".join(
         [*lines, *(f"The claim '{claim['id']}': {claim['verdict']}. {claim['reason']}" for claim in shown)]

@@ -6,6 +6,7 @@ import html
 import re
 import zlib
 from collections.abc import Iterator
+from dataclasses import replace
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -29,6 +30,10 @@ def report_faults(
     folder: Path, study: Study, reference: Summary | None, earlier: ReportVersion | None = None
 ) -> Iterator[str]:
     report = build_report(study, reference, list(map(earlier.claim, judge_claims(study))) if earlier else None)
+    if earlier:
+        report = replace(
+            report, sections=[each for each in report.sections if each.title not in earlier.added_sections]
+        )
     for name, computed in (text_files(study, report) | {HTML: as_html(report, {}, None)}).items():
         path = folder / name
         if not path.exists():

@@ -97,7 +97,7 @@ def _compare_results(folder: Path, study: Study, stored: Summary, found: Verific
         computed = earlier.summary(computed, study)
         found.notes.append(
             f"The results were made with report version {stored['report_version']}, and were held to what that version "
-            f"gives. The reports' sections {' and '.join(earlier.changed_sections)} and the descriptions of the method "
+            f"gives. The reports' sections {', '.join(earlier.changed_sections)} and the descriptions of the method "
             "have changed since, and were NOT compared: `klrepro report` makes them again."
         )
     if other_scorer := stored["scorer_version"] < SCORER_VERSION:

@@ -8,6 +8,7 @@ from klrepro.analysis.study import Study
 from klrepro.analysis.summary import Summary
 from klrepro.analysis.verdicts import Claim
 from klrepro.protocol.power import smallest_detectable
+from klrepro.report.others import OTHERS_RUNS
 
 ADDED_KEYS = ("mean_reward", "mean_reference_kl", "caveats")
 
@@ -20,6 +21,7 @@ class ReportVersion:
     changed_sections: tuple[str, ...]
     changed_paragraphs: tuple[str, ...]
     """By how they begin, then and now."""
+    added_sections: tuple[str, ...] = ()
 
 
 def _without_caveats(claim: Claim) -> Claim:
@@ -44,7 +46,8 @@ EARLIER_REPORTS = {
     1: ReportVersion(
         _as_first_version,
         _without_caveats,
-        changed_sections=("Comparison", "KL"),
+        changed_sections=("Comparison", "KL", "Published figures"),
+        added_sections=(OTHERS_RUNS,),
         changed_paragraphs=("Greedy, ", "Sampled at ", "Arms make ", "A step ", "Strict is verl"),
     )
 }

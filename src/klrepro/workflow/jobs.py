@@ -21,6 +21,7 @@ from klrepro.train.supervisor.run import supervise_run
 from klrepro.train.supervisor.smoke_test import SmokeTest
 from klrepro.util.errors import KlreproError, brief
 from klrepro.util.files import write_atomically, write_json
+from klrepro.util.locks import locked
 from klrepro.util.terminal import INTERRUPTED, errors_as_messages, printable, say
 from klrepro.workflow.request import read_request
 from klrepro.workflow.review import published_folder, reviewed_folder
@@ -59,6 +60,8 @@ def train(workflow: Workflow, arm: str, seed: str) -> None:
         with _reporting_what_there_is_on_failure(workflow):
             watcher, cluster = live_watcher(workflow.live_target()), read_request(workflow.config).cluster
             supervise_run(workflow.plan, run, workflow.prepare_model(), workflow.folders, watcher, cluster=cluster)
+        if workflow.unfinished_runs:
+            _report_so_far(workflow)
     write_atomically(workflow.run_marker(arm, seed), f"{record.read_manifest().status}\n")
 
 
@@ -68,7 +71,9 @@ def evaluate(workflow: Workflow) -> None:
 
 
 def report(workflow: Workflow) -> None:
-    say(_write_reports(workflow))
+    from klrepro.report.render import headline
+
+    say(headline(_write_reports(workflow)))
     say(f"The report is {workflow.results / 'report.html'}")
 
 
@@ -105,12 +110,25 @@ def _reporting_what_there_is_on_failure(workflow: Workflow) -> Iterator[None]:
         raise
 
 
-def _write_reports(workflow: Workflow) -> str:
-    from klrepro.report.render import headline, write_reports
+def _report_so_far(workflow: Workflow) -> None:
+    """A verdict need not wait for the baselines. A report that fails here is no reason to stop the runs."""
+    try:
+        claims = _write_reports(workflow)["claims"]
+    except (KlreproError, OSError) as error:
+        return say(f"The report could not be brought up to date: {error}")
+    for claim in claims:
+        if claim["verdict"] != "not tested":
+            say(f"The claim '{claim['id']}': {claim['verdict']}. {claim['reason']}")
+    say(f"The report so far is {workflow.results / 'report.html'}")
+
+
+def _write_reports(workflow: Workflow) -> dict[str, Any]:
+    from klrepro.report.render import write_reports
 
     folder = workflow.data_folder
     at_hand = read_splits(folder)["test"] if split_file(folder, "test").exists() else []
-    return headline(write_reports(workflow.results, {problem.id: problem.question for problem in at_hand}))
+    with locked(workflow.results / ".report.lock"):  # runs may end together
+        return write_reports(workflow.results, {problem.id: problem.question for problem in at_hand})
 
 
 _STUDY_JOBS: tuple[Callable[..., None], ...] = (problems, model, smoke_test, train, evaluate, report, figure)

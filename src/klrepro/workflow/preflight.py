@@ -10,9 +10,8 @@ from klrepro.machine.hardware import Machine, detect_machine
 from klrepro.machine.prerequisites import require_software, require_triton_toolchain
 from klrepro.models.prepare import check_folder
 from klrepro.models.shape import Shape, shape_of
-from klrepro.plan.choice import choose_study
+from klrepro.plan.choice import choose_study, evaluates_on_the_cpu
 from klrepro.plan.estimate import estimate_cost, one_of_each_arm, scratch_gb
-from klrepro.plan.footprint import Footprint
 from klrepro.plan.prospects import describe_prospects, find_prospects
 from klrepro.plan.runs import make_plan
 from klrepro.recipe.schema import Hardware
@@ -21,7 +20,7 @@ from klrepro.record.planned_runs import read_planned_runs
 from klrepro.record.store import RunRecord, find_records
 from klrepro.share.client import HOW_TO_LOG_IN
 from klrepro.tasks.gsm8k import find_file
-from klrepro.train.supervisor.preflight import check_disk, check_memory
+from klrepro.train.supervisor.preflight import check_disk, check_model_fits
 from klrepro.train.supervisor.records import check_same_recipe
 from klrepro.util.errors import InputError
 from klrepro.util.files import write_atomically
@@ -49,6 +48,9 @@ def open_workflow(config: Mapping[str, Any], invocation: Invocation) -> tuple[Wo
             return workflow, Allocation(workflow.plan.recipe.hardware, 1, is_submitted=True)
         config = study_of_targets(invocation, read_request(config).folders.results) | dict(config)
         request, machine = read_request(config), detect_machine()
+        if not invocation.submits_jobs and evaluates_on_the_cpu(request.study, request.settings, machine):
+            config |= {"set": request.settings | {"hardware.device": "cpu"}}
+            request = read_request(config)
         study, reason = _choose(request, machine, invocation)
         workflow = plan_workflow(config | {"study": study})
         hardware = workflow.plan.recipe.hardware
@@ -70,7 +72,8 @@ def open_workflow(config: Mapping[str, Any], invocation: Invocation) -> tuple[Wo
 def start_workflow(workflow: Workflow, invocation: Invocation, rules: Collection[str]) -> None:
     """Before the first job: checks the machine, if any of the `rules` that are due needs it, and writes the plan."""
     trains = "rehearse" in rules or ("train" in rules and workflow.unfinished_runs)
-    generates = "evaluate" in rules and not StoredEvaluation(workflow.results, BASELINE).note_file.exists()
+    has_baseline = StoredEvaluation(workflow.results, BASELINE).note_file.exists()
+    generates = "evaluate" in rules and not has_baseline and workflow.plan.recipe.running.baseline_shots
     with errors_as_messages():
         if trains or generates:
             _check_machine(workflow, invocation)
@@ -98,7 +101,7 @@ def _check_machine(workflow: Workflow, invocation: Invocation) -> None:
         choose_study(workflow.plan.study, read_request(workflow.config).settings, machine)
         for run in one_of_each_arm(workflow.unfinished_runs).values():
             if shape:
-                check_memory(Footprint(run.recipe, run.verl, shape), machine)
+                check_model_fits(run, shape, machine)
         if recipe.hardware.device == "cuda":
             require_triton_toolchain()
     if shape and workflow.unfinished_runs:
@@ -161,15 +164,18 @@ def _check_inputs(workflow: Workflow) -> None:
 
 def _check_earlier_runs(workflow: Workflow, request: Request) -> None:
     """The report takes in every run in the folder, so each must have the recipe that is asked for now."""
-    for run in workflow.unfinished_runs:
-        if (status := workflow.run_marker(run.arm, run.seed)).exists():
+    for waiting in workflow.unfinished_runs:
+        if (status := workflow.run_marker(waiting.arm, waiting.seed)).exists():
             raise InputError(f"{status} says that the run has ended, but its record does not. Remove that file.")
     planned = {(run.arm, run.seed): run for run in workflow.plan.runs}
     for record in filter(RunRecord.has_progress, find_records(workflow.results)):
         old = record.read_manifest()
         arms = [old.arm, *(arm for arm, _ in planned)]  # a setting may have its effect only in one of the others
         same_run = request.settings | {"arms": arms, "first_seed": old.seed, "seeds": 1}
-        check_same_recipe(record, planned.get((old.arm, old.seed)) or make_plan(workflow.plan.study, same_run).runs[0])
+        run = (
+            planned.get((old.arm, old.seed)) or one_of_each_arm(make_plan(workflow.plan.study, same_run).runs)[old.arm]
+        )
+        check_same_recipe(record, run)
 
 
 def _announce(workflow: Workflow, reason: str, machine: Machine, at_once: int) -> None:

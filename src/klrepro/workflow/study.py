@@ -97,7 +97,9 @@ class Workflow:
 
     @property
     def analysis_sources(self) -> list[Path]:
-        code = [path for part in ("protocol", "analysis", "report") for path in (PACKAGE / part).glob("*.*")]
+        code = [
+            path for part in ("protocol", "analysis", "evidence", "report") for path in (PACKAGE / part).glob("*.*")
+        ]
         code += [PACKAGE / f"{name}.py" for name in ("tasks/strict", "tasks/lenient", "record/scores")]
         return [*sorted(WORKFLOW_ROOT.glob("eval/*.yaml")), WORKFLOW_ROOT / "recipes/post.yaml", *sorted(code)]
 
@@ -120,7 +122,8 @@ class Workflow:
 
     @property
     def smoke_tests(self) -> list[SmokeTest]:
-        return [SmokeTest(self.plan, arm, self.folders) for arm in one_of_each_arm(self.plan.runs)]
+        arms = one_of_each_arm([run for run in self.plan.runs if run.steps])
+        return [SmokeTest(self.plan, arm, self.folders) for arm in arms]
 
     @property
     def pending_smoke_tests(self) -> list[Path]:
@@ -148,6 +151,9 @@ class Workflow:
     def priority(self, arm: str, seed: int) -> int:
         """Earlier in the plan is higher."""
         return self.run_markers[::-1].index(self.run_marker(arm, seed))
+
+    def priority_of_arm(self, arm: str) -> int:
+        return self.priority(arm, one_of_each_arm(self.plan.runs)[arm].seed)
 
     def record_planned_runs(self) -> None:
         """A plan only grows, or asking for fewer seeds would pass part of a study off as all of it."""

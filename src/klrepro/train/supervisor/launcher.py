@@ -10,7 +10,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -58,6 +58,7 @@ class Launcher:
     machine: Machine
     cluster: str | None = None
     patience: int = 1
+    explain_start: Callable[[float], str | None] = field(default=lambda strict: None, kw_only=True)
     """Doubles with each stall, so that a machine that is only slow gets through."""
     save_seconds: float | None = None
     """What a save took in a like run."""
@@ -76,7 +77,8 @@ class Launcher:
             with contained(command, driver_environment(run, self.machine, folder, self.cluster), log) as driver:
                 self._note(driver, folder)
                 with progress_bar(self.label, run.steps) as show:
-                    stall = self._watch(driver, folder, Progress(self.label, run, self.record, attempt, show))
+                    progress = Progress(self.label, run, self.record, attempt, show, self.explain_start)
+                    stall = self._watch(driver, folder, progress)
             remove_files(self._shared_files)  # of a vLLM that died earlier
             (scratch.folder / _NOTE).unlink()
             return stall or (self._failure(driver.returncode, folder, log_start) if driver.returncode else None)

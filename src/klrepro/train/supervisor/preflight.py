@@ -8,10 +8,11 @@ from pathlib import Path
 from klrepro.machine.hardware import Machine, describe_needs
 from klrepro.machine.prerequisites import require_software, require_triton_toolchain
 from klrepro.models.prepare import PreparedModel
-from klrepro.models.shape import read_shape
+from klrepro.models.shape import Shape, read_shape
 from klrepro.models.tokenizer import check_prompt_lengths, load_tokenizer, stop_token_ids
 from klrepro.plan.checks import check_against_model
-from klrepro.plan.footprint import Footprint, as_sum
+from klrepro.plan.estimate import scratch_gb
+from klrepro.plan.footprint import Footprint, as_sum, generation_gb
 from klrepro.plan.runs import Run
 from klrepro.tasks.problems import Splits
 from klrepro.util.errors import InputError
@@ -31,10 +32,10 @@ def check_start(run: Run, model: PreparedModel, splits: Splits, machine: Machine
     if run.recipe.hardware.device == "cuda":
         require_triton_toolchain()
     if shape := read_shape(model.folder):
-        check_against_model(run.recipe, run.verl, shape)
-        footprint = Footprint(run.recipe, run.verl, shape)
-        check_memory(footprint, machine)
-        check_disk(scratch, footprint.checkpoints + footprint.export, [scratch])
+        if not run.recipe.eval_only:
+            check_against_model(run.recipe, run.verl, shape)
+        check_model_fits(run, shape, machine)
+        check_disk(scratch, scratch_gb([run], shape, 1), [scratch])
     tokenizer = load_tokenizer(model.folder)
     check_prompt_lengths(tokenizer, splits, run.verl["data"]["max_prompt_length"])
     return stop_token_ids(model.folder, tokenizer, run.recipe.model.stop_tokens)
@@ -49,6 +50,17 @@ def check_disk(scratch: Path, needed_gb: float, begun: Iterable[Path] = ()) -> f
             "free. Free some, or pass scratch=DIR on a larger disk."
         )
     return free_gb - needed_gb
+
+
+def check_model_fits(run: Run, shape: Shape, machine: Machine) -> None:
+    if not run.recipe.eval_only:
+        return check_memory(Footprint(run.recipe, run.verl, shape), machine)
+    gpus, needed_gb = machine.gpus_for(run.recipe.hardware), generation_gb(run.recipe, shape)
+    if needed_gb > (has_gb := gpus[0].memory_gb if gpus else machine.memory_gb):
+        raise InputError(
+            f"model.name={run.recipe.model.name} needs {needed_gb:.0f} GB to generate in {run.recipe.dtype}, and this "
+            f"{'GPU' if gpus else 'machine'} has {has_gb:.0f} GB. Use a smaller model or a larger machine."
+        )
 
 
 def check_memory(footprint: Footprint, machine: Machine) -> None:

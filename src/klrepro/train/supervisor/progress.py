@@ -21,7 +21,9 @@ class Progress:
         record: RunRecord,
         attempt: Attempt,
         on_step: Callable[[int], None] = lambda step: None,
+        explain_start: Callable[[float], str | None] = lambda strict: None,
     ) -> None:
+        self._explain_start = explain_start
         self._label, self._run, self._record, self._on_step = label, run, record, on_step
         self._next_step = attempt.step + (not attempt.evaluates_first) if attempt.trains else run.steps + 1
 
@@ -36,6 +38,8 @@ class Progress:
                 return
             self._on_step(step)
             yield self._line(steps[:step], so_far[-1])
+            if not step and (meaning := self._explain_start(so_far[-1]["strict"]["test"])):
+                yield f"{self._label}  {meaning}"
             yield from (f"{self._label}  alert: {_alert(line)}" for line in history.of("alert") if line["step"] == step)
             if step and SAVE_SECONDS in steps[step - 1] and (spacing := self._spacing(steps[:step])):
                 yield f"{self._label}  {spacing}"

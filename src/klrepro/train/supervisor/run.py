@@ -3,14 +3,20 @@
 import contextlib
 import shutil
 from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 
-from klrepro.machine.hardware import detect_machine
+from klrepro.evaluate.in_study import answer_in_study, as_in_training
+from klrepro.machine.hardware import Machine, detect_machine
 from klrepro.machine.leases import lease_for
 from klrepro.models.prepare import PreparedModel
+from klrepro.plan.prospects import what_the_start_decides
 from klrepro.plan.runs import Plan, Run, data_folder, epoch_of
 from klrepro.plan.timing import known_paces, measured_save_seconds
 from klrepro.record.answers import check_answers
+from klrepro.record.identity import started_as
 from klrepro.record.manifest import Manifest
+from klrepro.record.scores import Scored
 from klrepro.record.scratch import Scratch
 from klrepro.record.store import RunRecord
 from klrepro.tasks.problems import EVALUATED_SPLITS, Splits, read_splits
@@ -40,9 +46,10 @@ def supervise_run(
     is_smoke_test: bool = False,
 ) -> None:
     record, scratch_parent = RunRecord(plan.record_folder(run, folders)), plan.scratch_folder(run, folders)
-    label, pause_after = f"run {plan.runs.index(run) + 1}/{len(plan.runs)} {run.arm} seed {run.seed}", 0
     if is_smoke_test:
         label, pause_after = f"smoke test of {run.arm}", run.steps - 1
+    else:
+        label, pause_after = f"run {plan.runs.index(run) + 1}/{len(plan.runs)} {run.arm} seed {run.seed}", 0
     splits, whole_machine = read_splits(data_folder(run.recipe.data)), detect_machine()
     stop_ids = check_start(run, model, splits, whole_machine, scratch_parent)
 
@@ -58,12 +65,18 @@ def supervise_run(
             return
         fresh = new_manifest(plan, run, model, splits, machine)
         manifest, scratch = open_record(record, run, fresh, scratch_parent)
+        if run.recipe.eval_only:
+            # The answers wait outside the run's own scratch folder, so that the next command continues them.
+            _evaluate_start(run, record, model, splits, machine, scratch_parent / manifest.start_id, tell)
+            tell(f"complete after {duration(close_record(record, manifest, run, splits, scratch).seconds or 0)}")
+            return
         tell(f"starting verl; its log is {scratch.log}")
         if changed := differences(manifest, fresh):
             tell(f"These differ from the run's start, which the record will say: {', '.join(changed)}.")
         try:
             launcher = Launcher(label, run, record, scratch, model.folder, stop_ids, machine, cluster)
             launcher.save_seconds = measured_save_seconds(run, known_paces(plan, machine, folders))
+            launcher.explain_start = partial(what_the_start_decides, plan)
             with watcher(record, scratch, tell) if watcher else contextlib.nullcontext():
                 see_through(run, record, scratch, launcher, tell, changed, pause_after)
                 manifest = close_record(record, manifest, run, splits, scratch)
@@ -71,6 +84,20 @@ def supervise_run(
             raise type(error)(f"{label} failed. {error}\nThe log is {scratch.log}") from error
     export = f"; its actor is in {scratch.export}" if scratch.export.exists() and not is_smoke_test else ""
     tell(f"{manifest.status} after {duration(manifest.seconds or 0)}{export}")
+
+
+def _evaluate_start(
+    run: Run, record: RunRecord, model: PreparedModel, splits: Splits, machine: Machine, scratch: Path, tell: Tell
+) -> None:
+    record.append_event(0, "start", **started_as(record.read_manifest()))
+    problems = [problem for split in EVALUATED_SPLITS for problem in splits[split]]
+    evaluation = as_in_training(run, model, problems, problems[0].examples, next(iter(machine.gpus), None))
+    answers, strict = {answer.id: answer for answer in answer_in_study(evaluation, scratch, tell)}, {}
+    for split in EVALUATED_SPLITS:
+        record.write_answers(split, 0, of_split := [answers[problem.id] for problem in splits[split]])
+        strict[split] = Scored.of(of_split).share("strict")
+    record.append_event(0, "evaluation", epoch=0, strict=strict)
+    tell(f"dev {strict['dev']:.1%}  test {strict['test']:.1%}")
 
 
 def close_record(record: RunRecord, manifest: Manifest, run: Run, splits: Splits, scratch: Scratch) -> Manifest:
@@ -90,7 +117,7 @@ def check_whole(record: RunRecord, run: Run, splits: Splits, last_step: int) -> 
     steps = [line["step"] for line in record.steps()]
     if steps != list(range(1, last_step + 1)):
         raise KlreproError(f"The record has {len(steps)} steps, and should have each of {last_step} once.")
-    epochs = [epoch_of(step, run.steps_per_epoch) for step in range(last_step + 1) if run.evaluates_at(step)]
+    epochs = [0, *(epoch_of(step, run.steps_per_epoch) for step in steps if run.evaluates_at(step))]
     for split in EVALUATED_SPLITS:
         for epoch in epochs:
             answers = record.read_answers(split, epoch) if record.answers_file(split, epoch).exists() else []

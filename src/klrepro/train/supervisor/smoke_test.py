@@ -50,7 +50,7 @@ class SmokeTest:
         return self.folder / "passed"
 
     def perform(self, model: PreparedModel, cluster: str | None) -> None:
-        run, plan = self.run, replace(self.plan, runs=[self.run])
+        run, plan = self.run, self.plan
         own = replace(self.folders, results=self.folder / "results", scratch=self.folder / "scratch")
         supervise_run(plan, run, model, own, cluster=cluster, is_smoke_test=True)
         record = RunRecord(plan.record_folder(run, own))

@@ -1,0 +1,11 @@
+# The claim needs a start of 36%, so a start that is clearly another settles it.
+purpose: the score before training, measured as in the study 'paper'
+arms: [untrained]
+seeds: 1 # greedy answers have no seed
+recipe:
+  rollout:
+    tensor_parallel: 1
+  hardware:
+    ranks: 1
+    gpu_memory_gb: 24
+    host_memory_gb: 16

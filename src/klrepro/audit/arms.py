@@ -1,0 +1,122 @@
+"""Two arms of logs, with each run as one seed."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
+from statistics import fmean
+from typing import Any
+
+from scipy import stats
+
+from klrepro.analysis.comparisons import Comparison, compare_seeds
+from klrepro.audit.facts import facts_of, gsm8k_source
+from klrepro.audit.log import Log
+from klrepro.protocol.collapse import has_fallen
+from klrepro.protocol.intervals import mean_interval, risk_ratio_interval
+from klrepro.protocol.power import smallest_detectable
+from klrepro.protocol.rules import Protocol
+from klrepro.util.errors import InputError
+from klrepro.util.numbers import number, percent, points
+
+_SETTINGS = ("model", "algorithm", "kl", "data", "scorer", "batch_size", "response_tokens")
+
+Arm = Sequence[tuple[str, Log]]
+"""Each run with its name."""
+
+
+def compare_arms_of_logs(a: Arm, b: Arm, protocol: Protocol) -> dict[str, Any]:
+    """At the last step that every run was validated at, so that a longer run gets no advantage."""
+    _check_seeds(a, b)
+    shared = set.intersection(*(set(log.scores) for _, log in (*a, *b)))
+    if not (shared := {key for key in shared if key[0] > 0}):
+        raise InputError("The logs share no step after the start at which all were validated on the same data.")
+    sources = sorted({source for _, source in shared})
+    if len(sources) > 1 and gsm8k_source(a[0][1]) not in sources:
+        raise InputError(f"The logs are validated on several data sets, and none is GSM8K: {', '.join(sources)}.")
+    source = sources[0] if len(sources) == 1 else gsm8k_source(a[0][1])
+    key = max(key for key in shared if key[1] == source)
+    first, second = (_summarise(arm, key, protocol) for arm in (a, b))
+    seeds = [[log.config.get("data.seed") for _, log in arm] for arm in (a, b)]
+    is_paired = all(type(seed) is int for seed in seeds[0] + seeds[1]) and _are_pairs(*seeds)
+    comparison = _paired(first, second, seeds, protocol) if is_paired else _unpaired(first, second, protocol)
+    low, high = risk_ratio_interval(second["collapsed"], len(b), first["collapsed"], len(a), protocol.confidence)
+    kept = ("difference", "interval", "p", "smallest_detectable", "note")
+    return {
+        "step": key[0],
+        "source": source,
+        "a": first,
+        "b": second,
+        "paired": is_paired,
+        **{name: value for name, value in asdict(comparison).items() if name in kept},
+        "collapse_ratio_interval": [low, high if first["collapsed"] else None],
+        "confidence": protocol.confidence,
+    }
+
+
+def describe_arms(found: Mapping[str, Any]) -> str:
+    lines = [f"At step {found['step']} on {found['source']}, with {found['confidence']:.0%} intervals over runs:"]
+    for name in "ab":
+        arm = found[name]
+        mean = percent(arm["mean"], arm["interval"])
+        lines.append(f"  {name.upper()}: {mean} over {len(arm['runs'])} runs, of which {arm['collapsed']} collapsed")
+    test = "paired by data.seed" if found["paired"] else "Welch's test, since the logs do not share their seeds"
+    result = found["note"] or f"p is {number(found['p'], '.2g')} ({test})."
+    low, high = found["collapse_ratio_interval"]
+    return "\n".join(
+        [
+            *lines,
+            f"B minus A: {points(found['difference'], found['interval'])} points. {result}",
+            f"B collapses {low:.3g} to {'infinitely many' if high is None else f'{high:.3g}'} times as often as A.",
+        ]
+    )
+
+
+def _check_seeds(a: Arm, b: Arm) -> None:
+    names: dict[str, str] = {}
+    for name, log in (*a, *b):
+        if (content := repr((log.steps, log.scores))) in names:
+            raise InputError(f"{name} is the same run as {names[content]}, so it is no further seed.")
+        names[content] = name
+    for arm in (a, b):
+        facts = {name: facts_of(log) for name, log in arm}
+        for key in _SETTINGS:
+            values = {value: name for name, each in facts.items() if (value := getattr(each, key)) is not None}
+            if len(values) > 1:
+                listed = ", and ".join(f"{value} in {name}" for value, name in values.items())
+                raise InputError(f"An arm's runs may differ only in their seed, but {key} is {listed}.")
+
+
+def _summarise(arm: Arm, key: tuple[int, str], protocol: Protocol) -> dict[str, Any]:
+    scores = [log.scores[key] for _, log in arm]
+    curves = [[score for at, score in log.scores.items() if at[1] == key[1] and at <= key] for _, log in arm]
+    return {
+        "runs": [name for name, _ in arm],
+        "scores": scores,
+        "mean": fmean(scores),
+        "interval": mean_interval(scores, protocol.confidence),
+        "collapsed": sum(has_fallen(curve, protocol.collapse_rule) for curve in curves),
+    }
+
+
+def _are_pairs(first: list[Any], second: list[Any]) -> bool:
+    return sorted(first) == sorted(second) == sorted(set(first))
+
+
+def _paired(a: Mapping[str, Any], b: Mapping[str, Any], seeds: list[list[Any]], protocol: Protocol) -> Comparison:
+    first, second = (dict(zip(own, arm["scores"], strict=True)) for own, arm in zip(seeds, (a, b), strict=True))
+    found = compare_seeds("a", "b", "strict", first, second, protocol)
+    if found.p is None:
+        return found
+    return replace(
+        found, smallest_detectable=smallest_detectable(found.differences, protocol.confidence, protocol.power)
+    )
+
+
+def _unpaired(a: Mapping[str, Any], b: Mapping[str, Any], protocol: Protocol) -> Comparison:
+    found, scores = Comparison("a", "b", "strict", [], [], b["mean"] - a["mean"]), (b["scores"], a["scores"])
+    if min(map(len, scores)) < 2:
+        return replace(found, note="One run gives no interval between arms.")
+    if all(len(set(each)) == 1 for each in scores):
+        return replace(found, note="Every run of an arm has the same score, so the spread is unknown.")
+    test = stats.ttest_ind(*scores, equal_var=False)
+    low, high = test.confidence_interval(protocol.confidence)
+    return replace(found, interval=(float(low), float(high)), p=float(test.pvalue))

@@ -1,0 +1,101 @@
+"""What others' runs say of each claim, by one rule."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from klrepro.evidence.ledger import Entry, Facts, model_name
+from klrepro.protocol.collapse import has_fallen
+from klrepro.protocol.intervals import wilson_interval
+from klrepro.protocol.rules import Accuracy, Protocol
+from klrepro.protocol.tolerance import against_tolerance
+from klrepro.util.numbers import percent
+
+RULE = (
+    "A run counts for a claimed score if it is of the claim's own model and has verl's strict score on GSM8K; for "
+    "the score after training it must also be PPO on GSM8K. It rules that score out if its interval lies wholly "
+    "outside the protocol's tolerance. A claim is 'contradicted' if all runs that count for one of its scores rule "
+    "that score out, 'consistent' if some count and none of its scores is ruled out by all, and otherwise has 'no "
+    "evidence'. Other models and scorers are only context."
+)
+
+_UNMEASURED = {
+    "speed": "No pair of logs has one workload under verl 0.2 and a later version.",
+    "memory": "The post does not say what was measured.",
+    "overlap_idle": "No log has the GPUs' utilisation.",
+    "overlap_variance": "No pair of logs differs only in the critic's mini-batch.",
+}
+_QWEN_7B = re.compile(r"Qwen[\d.]*-7B(-Instruct)?")
+
+Kind = Literal["contradicted", "consistent", "no evidence"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    id: str
+    finding: Kind
+    reason: str
+    entries: list[str]
+    """Those that count."""
+
+
+def find_all(entries: Sequence[Entry], protocol: Protocol) -> list[Finding]:
+    runs: dict[str, Facts] = {entry.id: entry for entry in entries}
+    reasons = _UNMEASURED | {"collapse": _collapses(entries, protocol), "health": _health(entries, protocol)}
+    return [
+        Finding(id, "no evidence", reasons[id], []) if id in reasons else find_accuracy(id, runs, protocol)
+        for id in protocol.claims
+    ]
+
+
+def find_accuracy(id: str, runs: dict[str, Facts], protocol: Protocol) -> Finding:
+    """`runs` are by name."""
+    claim: Accuracy = getattr(protocol, id)
+    model, problems = model_name(claim.scope.model), protocol.recipe["data.test"]
+    own = {name: run for name, run in runs.items() if (run.model, run.scorer) == (model, "strict")}
+    trained = {name: run for name, run in own.items() if (run.algorithm, run.data) == ("PPO", claim.scope.dataset)}
+    finding: Kind = "no evidence"
+    sentences, counted = [], []
+    for when, claimed, candidates in (("start", claim.start, own), ("end", claim.end, trained)):
+        scores = {name: score for name, run in candidates.items() if (score := getattr(run, when)) is not None}
+        if claimed is None:
+            continue
+        if not scores:
+            sentences.append(f"No run gives the {when} of {model}{' after PPO' * (when == 'end')} by that measure.")
+            continue
+        within = (claimed - claim.tolerance, claimed + claim.tolerance)
+        intervals = [wilson_interval(s * problems, problems, protocol.confidence_of_verdicts) for s in scores.values()]
+        if all(against_tolerance(interval, *within) == "not reproduced" for interval in intervals):
+            finding = "contradicted"
+        elif finding == "no evidence":
+            finding = "consistent"
+        seen = " and ".join(map(percent, scores.values(), intervals))
+        sentences.append(f"By verl's strict rule {model} {when}s at {seen}, against a claimed {100 * claimed:.3g}%.")
+        counted += scores
+    ends = [run.end for run in runs.values() if is_qwen_7b(run) and run.end is not None]
+    if ends and _QWEN_7B.fullmatch(model):
+        span = " to ".join(dict.fromkeys(map(percent, (min(ends), max(ends)))))
+        sentences.append(f"For context, trained Qwen models of 7B end at {span} (runs: {len(ends)}).")
+    return Finding(id, finding, " ".join(sentences), list(dict.fromkeys(counted)))
+
+
+def is_qwen_7b(run: Facts) -> bool:
+    return bool(_QWEN_7B.fullmatch(run.model or ""))
+
+
+def _collapses(entries: Sequence[Entry], protocol: Protocol) -> str:
+    curves = [entry for entry in entries if len(entry.curve) > 1]
+    fallen = sum(has_fallen(list(entry.curve.values()), protocol.collapse_rule) for entry in curves)
+    return (
+        f"No recipe was repeated with and without KL. For context, {fallen} of {len(curves)} runs with a curve "
+        f"collapsed; {sum(entry.kl == 'none' for entry in curves)} of those runs had no KL term."
+    )
+
+
+def _health(entries: Sequence[Entry], protocol: Protocol) -> str:
+    means, limit = [entry.mean_kl for entry in entries if entry.mean_kl is not None], protocol.health.reference_kl
+    return (
+        f"No run is the post's recipe. For context, the mean KL to the reference is over {limit:g} in "
+        f"{sum(mean > limit for mean in means)} of the {len(means)} runs that log it."
+    )
