@@ -32,7 +32,7 @@ def test_the_largest_study_that_fits_is_chosen(has, study):
 
 def test_a_study_that_does_not_fit_is_refused_with_what_would():
     with pytest.raises(
-        InputError, match=r"(?s)needs 8 GPUs of 80 GB.* 2 x a card.*study=origin, study=pilot, study=mini"
+        InputError, match=r"(?s)needs 8 GPUs of 80 GB.* 2 x a card.*study=origin, study=start, study=pilot, study=mini"
     ):
         choose_study("paper", {}, machine(2))
 

@@ -56,7 +56,8 @@ def find_accuracy(id: str, runs: dict[str, Facts], protocol: Protocol) -> Findin
     own = {name: run for name, run in runs.items() if (run.model, run.scorer) == (model, "strict")}
     trained = {name: run for name, run in own.items() if (run.algorithm, run.data) == ("PPO", claim.scope.dataset)}
     finding: Kind = "no evidence"
-    sentences, counted = [], []
+    sentences: list[str] = []
+    counted: list[str] = []
     for when, claimed, candidates in (("start", claim.start, own), ("end", claim.end, trained)):
         scores = {name: score for name, run in candidates.items() if (score := getattr(run, when)) is not None}
         if claimed is None:

@@ -46,7 +46,7 @@ def _draw(entries: Sequence[Entry], protocol: Protocol, axes: Axes) -> None:
     claim, recipe = protocol.accuracy, protocol.recipe
     model, steps = model_name(claim.scope.model), recipe["epochs"] * (recipe["data.train"] // recipe["batch_size"])
     claimed: Style = {"color": "black", "linestyle": ":", "marker": "o", "fillstyle": "none", "markersize": 4}
-    axes.plot([0, steps], [claim.start, claim.end], label=f"The post's claim for {model}", zorder=4, **claimed)
+    axes.plot([0, steps], [claim.start or 0, claim.end], label=f"The post's claim for {model}", zorder=4, **claimed)
     for entry in (entry for entry in entries if entry.curve):
         style: Style = {"linewidth": 0.9}
         if entry.model == model:
