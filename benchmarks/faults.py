@@ -16,6 +16,7 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -39,6 +40,7 @@ _SETTINGS = "epochs=2 data.train=32 data.dev=8 data.test=16 batch_size=16 micro_
 _STEPS_PER_EPOCH, _STEPS = 2, 4
 _VARYING = ("timing_", "perf/")
 _POLL_SECONDS = 0.01  # a save of this model takes a tenth of a second
+_IDLE_POLL_SECONDS = 0.2
 _PATIENCE_SECONDS = 900
 _DYING_SECONDS = 30
 _FIRST = Path("starting-model")
@@ -52,6 +54,15 @@ class Kill:
     signal: signal.Signals
     whole_group: bool
     """Or else Snakemake alone."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    struck: list[str]
+    """The stage of each kill."""
+    is_same: bool
+    left: int
+    """Processes that outlived the study."""
 
 
 class Study:
@@ -105,7 +116,7 @@ class Study:
         began = since = looked = time.monotonic()
         stage, spent, launched = "start", 0.0, self._launched()
         while process.poll() is None:
-            time.sleep(_POLL_SECONDS)
+            time.sleep(_IDLE_POLL_SECONDS if stage in ("start", "report") else _POLL_SECONDS)
             now, current = time.monotonic(), stage
             with contextlib.suppress(FileNotFoundError):  # a record without a step is moved aside as it is read
                 current = self._stage(launched)
@@ -150,27 +161,35 @@ class Study:
 
 
 def recovery(gsm8k: Path | None = None, kills: int = 50) -> Iterator[Figure]:
-    draw, struck, references = random.Random(0), Counter[str](), dict[str, Study]()
-    studies = differing = left = 0
     Study(_FIRST.resolve(), _ARMS[0]).run(target="model")
-    while struck.total() < kills:
-        arm = _ARMS[studies % len(_ARMS)]
-        if arm not in references:
-            references[arm] = _new_study(f"undisturbed-{arm}", arm)
-            references[arm].run()
-        study, studies = _new_study(f"study-{studies}", arm), studies + 1
-        stages = draw.sample(STAGES, min(len(STAGES), kills - struck.total()))
-        # A kill that finds its stage over has let the study end, so they go in an order that leaves each some.
-        for stage in sorted(stages, key=lambda stage: (stage == "export", stage == "evaluation", stage == "save")):
-            struck.update(filter(None, [study.run(_draw_kill(draw, stage, study, references[arm]))]))
-        study.run()
-        is_same = study.result() == references[arm].result() and not verify_study(study.folder / "results/mini").faults
-        differing, left = differing + (not is_same), left + len(study.survivors())
-        say(f"{struck.total()} kills in {studies} studies: {differing} differ, and {left} processes are left.")
+    arms = _ARMS if kills > len(STAGES) else _ARMS[:1]  # each arm costs an undisturbed study
+    shares = [len(range(place, kills, len(arms))) for place in range(len(arms))]
+    with ThreadPoolExecutor() as pool:  # much of a small study runs on one core
+        trials = [trial for of_arm in pool.map(_trials, arms, shares) for trial in of_arm]
+    struck = Counter(stage for trial in trials for stage in trial.struck)
     by_stage = ", ".join(f"{stage} {struck[stage]}" for stage in STAGES)
-    yield Figure("kills", struck.total(), f"in {studies} studies", at_least=kills, detail=f"{by_stage}.")
-    yield Figure("studies that differ from an undisturbed one", differing, f"of {studies}", at_most=0)
-    yield Figure("processes left", left, "in all", at_most=0)
+    differing = sum(not trial.is_same for trial in trials)
+    yield Figure("kills", struck.total(), f"in {len(trials)} studies", at_least=kills, detail=f"{by_stage}.")
+    yield Figure("studies that differ from an undisturbed one", differing, f"of {len(trials)}", at_most=0)
+    yield Figure("processes left", sum(trial.left for trial in trials), "in all", at_most=0)
+
+
+def _trials(arm: str, kills: int) -> list[Trial]:
+    draw, undisturbed, trials = random.Random(arm), _new_study(f"{arm}-undisturbed", arm), list[Trial]()
+    undisturbed.run()
+    while kills > 0:
+        study = _new_study(f"{arm}-{len(trials) + 1}", arm)
+        stages = draw.sample(STAGES, min(len(STAGES), kills))
+        # A kill that finds its stage over has let the study end, so they go in an order that leaves each some.
+        stages.sort(key=lambda stage: (stage == "export", stage == "evaluation", stage == "save"))
+        struck = [stage for stage in stages if study.run(_draw_kill(draw, stage, study, undisturbed))]
+        study.run()
+        is_same = study.result() == undisturbed.result() and not verify_study(study.folder / "results/mini").faults
+        trials.append(Trial(struck, is_same, len(study.survivors())))
+        kills -= len(struck)
+        ending = "the same" if is_same else "DIFFERENT"
+        say(f"{study.folder.name}: {ending} after {len(struck)} kills, and {trials[-1].left} processes are left.")
+    return trials
 
 
 def _new_study(name: str, arm: str) -> Study:

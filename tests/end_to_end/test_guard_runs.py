@@ -8,7 +8,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from workspace import SMALL, Workspace
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.extended]
 
 # Healthy steps of the untrained model stay far below this limit, and ruined weights go far above it.
 GUARD = "guard.watch=reference_kl guard.limit=0.05 actor.mini_batch=8"

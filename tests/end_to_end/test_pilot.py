@@ -5,7 +5,7 @@ import pytest
 from klrepro.plan.runs import make_plan
 from klrepro.record.store import METRICS, RunRecord
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.extended]
 
 
 def test_a_pretrained_model_trains_on_gsm8k(workspace, gsm8k_folder):

@@ -64,6 +64,7 @@ def test_a_failed_smoke_test_stops_the_study(workspace, model_folder):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_the_smoke_test_fails_in_bfloat16_when_the_weights_are_withheld(workspace, paper_model):
     workspace.withhold_weights({1: "starting"})
     settings = f"set={SMALL} precision=bfloat16 packing=true actor.lr=3e-3"

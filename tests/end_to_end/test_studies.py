@@ -7,19 +7,19 @@ import pytest
 from checkout import commands_in, copy_checkout
 from klrepro.record.store import METRICS, RunRecord
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.extended]
 
 
-def test_every_arm_of_the_default_study_learns_in_its_first_epoch(workspace):
+def test_every_arm_of_the_default_study_learns_in_two_epochs(workspace):
     copy_checkout(workspace.folder)
     reproduce, verify, _ = (shlex.split(command) for command, _ in commands_in("README.md"))
-    outcome = workspace.watch([*reproduce, "--config", "set=epochs=1 data.dev=16 data.test=160"])
+    outcome = workspace.watch([*reproduce, "--config", "set=epochs=2 data.dev=16 data.test=160"])
     assert outcome.exit_code == 0, outcome.output
     assert outcome.output.count("The report so far is results/mini/report.html") == 2
     runs = workspace.summary("mini")["runs"]
     assert [(run["arm"], run["status"]) for run in runs] == [(arm, "complete") for arm in ("kl_ppo", "no_kl", "grpo")]
     for run in runs:
-        assert run["epochs"][-1]["strict"] - run["epochs"][0]["strict"] >= 0.1, run
+        assert run["epochs"][-1]["strict"] - run["epochs"][0]["strict"] >= 0.2, run
         assert run["epochs"][0] == runs[0]["epochs"][0]
 
     steps = {

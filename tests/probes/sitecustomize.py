@@ -1,7 +1,10 @@
 """Loaded by every Python process of a tested command: blocks any contact beyond loopback, and writes it down."""
 
+import gc
 import os
 import sys
+
+gc.set_threshold(200_000)  # collections take over a quarter of the time to import verl
 
 _LOCAL = ("localhost", "127.0.0.1", "::1", "0.0.0.0", "::", "", None)
 

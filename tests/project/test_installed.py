@@ -9,7 +9,7 @@ import pytest
 from checkout import OFFLINE, PROJECT, copy_checkout, make_environment
 from klrepro.util.digests import digest_of_file
 from klrepro.util.paths import REFERENCE_RESULTS
-from workspace import PROBES, SMALL, Workspace
+from workspace import PROBES, Workspace
 
 
 class Installed(Workspace):
@@ -56,14 +56,17 @@ def test_the_light_install_verifies_and_says_how_to_train(tmp_path, source):
 
 
 @pytest.mark.slow
-def test_the_wheel_runs_the_default_study_in_an_empty_folder(tmp_path):
+def test_the_wheel_runs_the_default_study_in_an_empty_folder_and_ppo_learns(tmp_path):
     installed = Installed(tmp_path, "wheel", "train")
     before = installed.contents()
-    shorter = [f"--set={setting}" for setting in ["epochs=1", *SMALL.split()]]
+    shorter = [f"--set={setting}" for setting in ("epochs=2", "data.dev=4", "data.test=160")]
     outcome = installed.watch([installed.python.with_name("klrepro"), "reproduce", "--arms=kl_ppo", *shorter])
     assert outcome.exit_code == 0, outcome.output
     manifest = installed.record("mini/kl_ppo/seed-1").read_manifest()
     assert (manifest.status, manifest.commit) == ("complete", None)
+    # One epoch is too few: its gain spreads from 10 to 28 points over the reference seeds, and two give 37 or more.
+    before_training, _, trained = installed.summary("mini")["runs"][0]["epochs"]
+    assert trained["strict"] - before_training["strict"] >= 0.2
     assert installed.klrepro("verify", "results").returncode == 0
     assert installed.contents() == before
     assert (installed.contacts(), outcome.survivors()) == ([], [])

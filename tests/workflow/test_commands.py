@@ -11,7 +11,8 @@ from records import write_record
 
 def test_plan_resolves_all_of_paper_offline(workspace):
     plan = json.loads(workspace.klrepro("plan", "paper", "--json").stdout)
-    expected = [(arm, seed, 140) for seed in (1, 2, 3) for arm in ("kl_ppo", "no_kl", "grpo")]
+    expected = [("kl_ppo", seed, 140) for seed in (1, 2, 3)]  # the verdict needs only these
+    expected += [(arm, seed, 140) for seed in (1, 2, 3) for arm in ("no_kl", "grpo")]
     assert [(run["arm"], run["seed"], run["steps"]) for run in plan["runs"]] == expected
     assert plan["runs"][0]["verl"]["actor_rollout_ref"]["rollout"]["response_length"] == 1024
     assert "${" not in json.dumps(plan)
