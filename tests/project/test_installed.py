@@ -64,7 +64,7 @@ def test_the_wheel_runs_the_default_study_in_an_empty_folder_and_ppo_learns(tmp_
     assert outcome.exit_code == 0, outcome.output
     manifest = installed.record("mini/kl_ppo/seed-1").read_manifest()
     assert (manifest.status, manifest.commit) == ("complete", None)
-    # One epoch is too few: its gain spreads from 10 to 28 points over the reference seeds, and two give 37 or more.
+    # After one epoch, PPO's gain depends too much on the seed: from 5 to 28 points.
     before_training, _, trained = installed.summary("mini")["runs"][0]["epochs"]
     assert trained["strict"] - before_training["strict"] >= 0.2
     assert installed.klrepro("verify", "results").returncode == 0
