@@ -4,7 +4,6 @@ import contextlib
 import multiprocessing
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from functools import partial
 from pathlib import Path
 
 from klrepro.evaluate.answering import Evaluation, TooLongError, answer_problems
@@ -23,7 +22,7 @@ from klrepro.record.study_model import prepare_study_model
 from klrepro.tasks.problems import Problem, read_splits
 from klrepro.util.digests import digest_of_value
 from klrepro.util.paths import Folders
-from klrepro.util.terminal import say
+from klrepro.util.terminal import say, teller
 
 MAX_BASELINE_SHOTS = Running.model_fields["baseline_shots"].default
 
@@ -45,7 +44,7 @@ def _evaluate_baseline(plan: Plan, folders: Folders) -> None:
     for shots in range(run.recipe.running.baseline_shots, 0, -1):
         with contextlib.suppress(TooLongError):
             return _evaluate(label, run, model, shots, stored, (start_id, 0), folders.scratch / plan.folder)
-    _tell(label, "not evaluated: no example fits the model's context.")
+    teller(label)("not evaluated: no example fits the model's context.")
 
 
 def reevaluate_export(plan: Plan, run: Run, folders: Folders) -> None:
@@ -58,19 +57,15 @@ def reevaluate_export(plan: Plan, run: Run, folders: Folders) -> None:
     if stored.is_of(run_id) or run.recipe.eval_only:
         return
     if not (epochs and export and export["finite"] and scratch.export.exists()):
-        return _tell(label, f"not evaluated again: {scratch.export} holds no finite weights of an evaluated epoch.")
+        return teller(label)(f"not evaluated again: {scratch.export} holds no finite weights of an evaluated epoch.")
     model = PreparedModel(scratch.export, run_id)
     _evaluate(label, run, model, run.recipe.data.shots, stored, (run_id, epochs[0]), scratch.folder)
-
-
-def _tell(label: str, message: str) -> None:
-    say(f"{label}  {message}")
 
 
 def _evaluate(
     label: str, run: Run, model: PreparedModel, shots: int, stored: StoredEvaluation, of: tuple[str, int], scratch: Path
 ) -> None:
-    splits, tell = read_splits(data_folder(run.recipe.data)), partial(_tell, label)
+    splits, tell = read_splits(data_folder(run.recipe.data)), teller(label)
     examples = [*splits["train"][0].examples, *splits["train"]][:shots]
     with lease_any(detect_machine().able_gpus(run.recipe.hardware), tell) as gpu:
         evaluation = as_in_training(run, model, splits["test"], examples, gpu)

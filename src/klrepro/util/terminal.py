@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 from rich import box
 from rich.console import Console
@@ -22,6 +23,15 @@ def printable(text: str) -> str:
 
 def say(message: str) -> None:
     print(printable(message), file=sys.stderr, flush=True)
+
+
+def teller(label: str) -> Callable[[str], None]:
+    """Says each message after the label. It is no closure, since it is pickled for vLLM's process."""
+    return partial(_say_after, label)
+
+
+def _say_after(label: str, message: str) -> None:
+    say(f"{label}  {message}")
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

@@ -27,7 +27,7 @@ from klrepro.train.supervisor.records import differences, new_manifest, open_rec
 from klrepro.util.errors import KlreproError
 from klrepro.util.locks import locked
 from klrepro.util.paths import Folders
-from klrepro.util.terminal import duration, say
+from klrepro.util.terminal import duration, teller
 
 _LOCK_PATIENCE_SECONDS = 15  # for the job of a killed Snakemake to notice and clean up
 
@@ -52,10 +52,7 @@ def supervise_run(
         label, pause_after = f"run {plan.runs.index(run) + 1}/{len(plan.runs)} {run.arm} seed {run.seed}", 0
     splits, whole_machine = read_splits(data_folder(run.recipe.data)), detect_machine()
     stop_ids = check_start(run, model, splits, whole_machine, scratch_parent)
-
-    def tell(message: str) -> None:
-        say(f"{label}  {message}")
-
+    tell = teller(label)
     lock = record.folder.with_name(f".{record.folder.name}.lock")
     with (
         locked(lock, _LOCK_PATIENCE_SECONDS, f"Another command is training {record.folder}. Wait for it, or end it."),
