@@ -7,3 +7,8 @@ gsm8k:
   test:
     rows: 1319
     sha256: b7785caf6596287b47b3a7a1c4ac7b11c5d481ea6aacd28ff546695559664380
+# Source: github.com/arkilpatel/SVAMP at 689d7cc. A question is its Body and its Question, joined by a space.
+svamp:
+  test:
+    rows: 1000
+    sha256: 966c6ab9d22ce5c9d7020af32ad8303fcbd3db2b9d16e45d61f38f1b193b1e88

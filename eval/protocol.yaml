@@ -22,6 +22,8 @@ recipe:
   eval_only: false
   engine: fsdp2
   precision: auto
+  reward: strict
+  reward_sha256: null
   format_score: 0.0
   epochs: 20
   batch_size: 1024
@@ -29,6 +31,10 @@ recipe:
   data.dev: 305
   data.test: 1319
   data.shots: 0
+  data.prompt: verl
+  data.source: null
+  data.test_source: null
+  data.sha256: null
   data.skip_remainder: false
   actor.lr: 1.0e-6
   actor.mini_batch: 256
@@ -65,6 +71,7 @@ harmless_changes:
   - packing
   - save_every
   - data.max_prompt_tokens # a longer prompt is an error, and is never cut
+  - data.*_column # only data.source has columns
   - critic.max_tokens
   - grpo.samples # no claim is about GRPO
   - rollout.tensor_parallel

@@ -13,6 +13,7 @@ data:
   max_prompt_tokens: 512
   skip_remainder: false
   shots: 0
+  prompt: verl
 
 algorithm: ppo
 eval_only: false
@@ -22,6 +23,7 @@ micro_batch: 32
 engine: fsdp2
 packing: true
 precision: auto
+reward: strict
 format_score: 0.0
 save_every: null
 
@@ -73,6 +75,8 @@ running:
   max_restarts: 2
   max_save_share: 0.1
   baseline_shots: 4
+  samples: 4
+  transfer: true
 
 hardware:
   device: cuda

@@ -31,6 +31,7 @@ recipe:
     start_minutes: 15
     stall_minutes: 5
     max_save_share: 1 # or where a rollback goes would depend on the speed of the disk
+    baseline_shots: 0 # the model was never taught a chat of several turns
   hardware:
     device: cpu
     ranks: 1

@@ -29,6 +29,8 @@ recipe:
     memory_share: 0.12
   kl:
     horizon: null
+  running:
+    samples: 0 # on 2 cores they would take longer than the training
   hardware:
     device: cpu
     ranks: 1

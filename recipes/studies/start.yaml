@@ -5,6 +5,7 @@ seeds: 1 # greedy answers have no seed
 recipe:
   rollout:
     tensor_parallel: 1
+  running: {samples: 0, transfer: false} # no verdict needs them
   hardware:
     ranks: 1
     gpu_memory_gb: 24

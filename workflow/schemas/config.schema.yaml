@@ -8,7 +8,7 @@ $defs:
 properties:
   study:
     $ref: "#/$defs/name"
-    description: A file's name in recipes/studies. By default, that of the target, or the largest that fits.
+    description: A packaged study's name, or your own FILE.yaml. By default, that of the target, or the largest that fits.
   base:
     type: string
     description: For a sweep, the study whose model, problems and hardware it takes, in place of mini.
@@ -28,6 +28,9 @@ properties:
   gsm8k:
     $ref: "#/$defs/name"
     description: A folder with GSM8K's files, in place of the hub.
+  svamp:
+    $ref: "#/$defs/name"
+    description: A folder with SVAMP.json, in place of a download.
   scratch:
     $ref: "#/$defs/name"
     description: Where checkpoints and logs go, in place of ./scratch.

@@ -8,6 +8,8 @@ from statistics import fmean, median, variance
 
 from klrepro.recipe.kl_schedule import MAX_KL_ERROR
 from klrepro.record.history import (
+    COMMON_KL,
+    NO_SIGNAL,
     PPO_KL,
     REFERENCE_KL,
     SAMPLES,
@@ -57,7 +59,9 @@ class Training:
     mean_reward: float | None = None
     """Over the training samples, with the format score and before the KL penalty."""
     mean_reference_kl: float | None = None
-    """The same as mean_kl, by a name that says which KL it is."""
+    """By k3 in every arm, where mean_kl is by the arm's own estimator. Records that lack k3 give mean_kl."""
+    groups_without_signal: float | None = None
+    """The share of the prompts drawn whose samples all had one reward. None with one sample a prompt."""
 
 
 def summarise_training(manifest: Manifest, history: History, lines: Sequence[Line]) -> Training:
@@ -87,7 +91,8 @@ def summarise_training(manifest: Manifest, history: History, lines: Sequence[Lin
         peak_memory_gb=_of(max, memory),
         costs=[_cost(lines, event["step"], manifest.hardware["ranks"]) for event in history.of("evaluation")],
         mean_reward=_of(fmean, series(steps, "critic/score/mean")),
-        mean_reference_kl=_of(fmean, kl),
+        mean_reference_kl=_of(fmean, series(steps, COMMON_KL) or kl),
+        groups_without_signal=_of(fmean, series(steps, NO_SIGNAL)),
     )
 
 

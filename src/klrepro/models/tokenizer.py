@@ -45,9 +45,10 @@ def check_prompt_lengths(tokenizer: Any, splits: Splits, limit: int) -> None:
     """verl would cut the start off a longer prompt, with only a line in its log."""
     problems = [problem for split in splits.values() for problem in split]
     lengths = {p.id: len(tokens) for p, tokens in zip(problems, prompt_token_ids(tokenizer, problems), strict=True)}
-    too_long = [id for id, length in lengths.items() if length > limit]
+    too_long = [problem for problem in problems if lengths[problem.id] > limit]
     if too_long:
         raise InputError(
-            f"{len(too_long)} prompts are longer than {limit} tokens, the first being {too_long[0]}. "
+            f"{len(too_long)} prompts are longer than {limit} tokens, the first being {too_long[0].id} "
+            f"({too_long[0].prompt[:60]!r}). "
             f"Set data.max_prompt_tokens to {max(lengths.values())} or more."
         )

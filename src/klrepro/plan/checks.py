@@ -7,6 +7,7 @@ import math
 
 from klrepro.models.shape import Shape, shape_of
 from klrepro.plan.footprint import Footprint
+from klrepro.plan.reward_check import check_reward
 from klrepro.plan.verl_config.compose import VerlConfig, run_length
 from klrepro.plan.verl_config.keys import has_verl
 from klrepro.plan.verl_config.translate import ACTOR, REFERENCE, ROLLOUT, Settings, longest_sequence, rewards_in_loop
@@ -14,22 +15,16 @@ from klrepro.plan.verl_config.values import check_values
 from klrepro.recipe.kl_schedule import MAX_KL_ERROR
 from klrepro.recipe.load import flatten
 from klrepro.recipe.schema import Recipe
-from klrepro.tasks import generated, gsm8k
+from klrepro.tasks.prepare import check_task
 from klrepro.util.errors import InputError
 
-_SPLIT_SIZES = {"gsm8k": gsm8k.SPLIT_SIZES, "generated": generated.SPLIT_SIZES}
 _ROLES = (ACTOR, REFERENCE, "critic")
 _ULYSSES = "ulysses_sequence_parallel_size"
 
 
 def check_recipe(recipe: Recipe, verl: VerlConfig) -> None:
-    for split, available in _SPLIT_SIZES[recipe.data.name].items():
-        if getattr(recipe.data, split) > available:
-            raise InputError(f"data.{split} can be at most {available}, the size of that split of {recipe.data.name}.")
-    if recipe.data.train + recipe.data.shots > (available := _SPLIT_SIZES[recipe.data.name]["train"]):
-        raise InputError(
-            f"Worked examples are not trained on, so data.train and data.shots can add up to at most {available}."
-        )
+    check_task(recipe.data)
+    check_reward(recipe)
     if recipe.hardware.nodes > recipe.hardware.ranks:
         raise InputError("hardware.nodes can be at most hardware.ranks, which counts the ranks of all nodes.")
     if verl["critic"]["enable"] is None:
@@ -101,6 +96,8 @@ def _check_sizes(recipe: Recipe, verl: VerlConfig) -> None:
             _require_divides(name, size, "batch_size", batch, "verl would pad the batch")
             _require_divides("hardware.nodes", recipe.hardware.nodes, _ranks_name(recipe, role), ranks)
             _require_divides(_ranks_name(recipe, role), ranks, f"the sequences in {name}", size * rollout["n"])
+    if verl["algorithm"].get("filter_groups", {}).get("enable") and rollout["n"] < 2:
+        raise InputError("The group filter compares the samples of a prompt, so it needs two or more. Use the arm dapo.")
     if actor["use_dynamic_bsz"] != rollout["log_prob_use_dynamic_bsz"]:
         raise InputError(f"verl.{ROLLOUT}.log_prob_use_dynamic_bsz must follow verl.{ACTOR}.use_dynamic_bsz. Set that.")
     if not actor["use_dynamic_bsz"]:
@@ -170,6 +167,8 @@ def _check_kl(recipe: Recipe, verl: VerlConfig) -> None:
     kl, controller = recipe.kl, verl["algorithm"]["kl_ctrl"]
     if kl.warmup_share + kl.acceleration_share > 1:
         raise InputError("kl.warmup_share and kl.acceleration_share add up to more than 1.")
+    if kl.estimator == "k3+" and kl.placement == "reward":
+        raise InputError("k3+ differs from k3 only in its gradient, and a reward has none. Set kl.placement=loss.")
     if kl.placement == "loss" and kl.schedule == "phased":
         raise InputError("verl cannot adapt a KL term in the loss. With kl.placement=loss, set kl.schedule=fixed.")
     sequences = verl["data"]["train_batch_size"] * verl["actor_rollout_ref"]["rollout"]["n"]

@@ -8,6 +8,7 @@ from klrepro.plan.estimate import Estimate, one_of_each_arm
 from klrepro.plan.prospects import describe_prospects, find_prospects
 from klrepro.plan.runs import Plan, Run
 from klrepro.plan.verl_config.keys import has_verl
+from klrepro.tasks.prepare import rows_left_out
 from klrepro.util.terminal import duration, printable, table
 
 
@@ -17,6 +18,7 @@ def plan_as_object(plan: Plan, estimate: Estimate) -> dict[str, Any]:
         "study": plan.study,
         "base": plan.base,
         "not_run": plan.not_run,
+        "left_out": rows_left_out(plan.recipe.data),
         "runs": [{"arm": run.arm, "seed": run.seed, "steps": run.steps, **run.config, **partial} for run in plan.runs],
         "estimate": asdict(estimate),
         "claims": [asdict(prospect) for prospect in find_prospects(plan)],
@@ -30,6 +32,7 @@ def plan_as_text(plan: Plan, estimate: Estimate) -> str:
         f"{plan.title}.",
         f"Model: {recipe.model.name}",
         f"Problems: {data.name}, {data.train:,} train, {data.dev:,} dev, {data.test:,} test",
+        *rows_left_out(data),
         f"Needs: {describe_needs(recipe.hardware)}",
         "",
         table(("Arm", "Seed", "Length"), [(run.arm, f"seed {run.seed}", sizes[run.arm]) for run in plan.runs]),

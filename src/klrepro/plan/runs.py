@@ -14,12 +14,16 @@ from klrepro.plan.verl_config.keys import has_verl
 from klrepro.plan.verl_config.translate import HELPER_COUNTS, PROFILERS, Settings
 from klrepro.protocol.rules import load_protocol
 from klrepro.recipe.load import differing_keys, flatten, load_recipe, load_study, validate
+from klrepro.recipe.own_files import public_data, public_recipe
 from klrepro.recipe.schema import Data, Recipe
+from klrepro.util.digests import digest_of_value
 from klrepro.util.errors import HOW_TO_INSTALL_TRAINING, InputError
 from klrepro.util.paths import PREPARED, Folders, run_folder, study_folder
 
 # The section `running`, and what it sets in verl's config.
 _WITHOUT_EFFECT = ("running.", "trainer.logger", "global_profiler.", *PROFILERS, "actor_rollout_ref.rollout.profiler")
+_WITH_PATHS = ("model.name", "data.source", "data.test_source", "reward")
+_WITH_THE_TASK = ("prompt", "source", "test_source", "question_column", "answer_column", "solution_column", "sha256")
 
 
 @dataclass(frozen=True)
@@ -65,9 +69,7 @@ class Run:
     @property
     def config(self) -> dict[str, Any]:
         """What the record holds: everything that decides the run, and no path of the machine."""
-        recipe = self.recipe.model_dump()
-        recipe["model"]["name"] = self.recipe.model.public_name()
-        return {"recipe": recipe, "verl": self.verl}
+        return {"recipe": public_recipe(self.recipe).model_dump(), "verl": self.verl}
 
     def evaluates_at(self, step: int) -> bool:
         return step % self.steps_per_epoch == 0 or step == self.steps
@@ -140,14 +142,15 @@ def make_plan(study_name: str, settings: Mapping[str, Any] | None = None) -> Pla
         check_recipe(run.recipe, run.verl)
     if has_verl():
         check_settings_take_effect(runs[: len(changes)], has_all_arms="arms" not in settings)
-    urgent = load_protocol().arms_with_a_claim(study_name, study.base)
+    urgent = load_protocol().arms_with_a_claim(study.name, study.base)
     runs.sort(key=lambda run: run.arm not in urgent)
-    return Plan(study_name, study.base, study.purpose, runs, not_run)
+    return Plan(study.name, study.base, study.purpose, runs, not_run)
 
 
 def _given(settings: Mapping[str, Any], changes: list[str], recipe: Recipe) -> dict[str, Any]:
     given = {key: value for key, value in flatten(settings) if key.replace("+verl.", "verl.+") in changes}
-    return given | ({"model.name": recipe.model.public_name()} if "model.name" in given else {})
+    public = dict(flatten(public_recipe(recipe).model_dump()))
+    return given | {key: public[key] for key in _WITH_PATHS if key in changes}
 
 
 def changed_keys(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
@@ -176,4 +179,6 @@ def epoch_of(step: int, steps_per_epoch: int) -> int:
 
 
 def data_folder(data: Data) -> Path:
-    return PREPARED / (f"{data.name}-{data.train}-{data.dev}-{data.test}" + f"-{data.shots}-shot" * bool(data.shots))
+    name = f"{data.name}-{data.train}-{data.dev}-{data.test}" + f"-{data.shots}-shot" * bool(data.shots)
+    own = public_data(data).model_dump(include=set(_WITH_THE_TASK), exclude_defaults=True)
+    return PREPARED / (name + f"-{digest_of_value(own)[:12]}" * bool(own))

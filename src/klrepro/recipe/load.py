@@ -1,20 +1,23 @@
 """Builds a recipe in layers: the base, the study, the arm, the user's settings, and a sweep's variant."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from klrepro.recipe.schema import Recipe, Study, Variant
+from klrepro.recipe.own_files import anchored, with_checksums
+from klrepro.recipe.schema import NAME, Recipe, Study, StudyFile, Variant
 from klrepro.util.errors import InputError, unknown_name
-from klrepro.util.paths import WORKFLOW_ROOT
+from klrepro.util.paths import WORKFLOW_ROOT, user_path
 from klrepro.util.yaml_text import parse_yaml, read_yaml
 
 RECIPES = WORKFLOW_ROOT / "recipes"
 STUDY_KEYS = ("arms", "seeds", "first_seed", "base")
 
-_TEXT_KEYS = ("model.name", "model.revision")  # a folder or a commit may look like a number
+_TEXT_KEYS = ("model.name", "model.revision", "data.prompt")  # they may look like a number or a mapping
+_SUFFIXES = (".yaml", ".yml")
 
 _Schema = TypeVar("_Schema", bound=BaseModel)
 
@@ -30,8 +33,11 @@ def parse_settings(assignments: Sequence[str]) -> dict[str, Any]:
     return settings
 
 
-def load_study(name: str, settings: Mapping[str, Any]) -> Study:
-    path = _find("study", name, RECIPES / "studies")
+def load_study(name: str, settings: Mapping[str, Any]) -> StudyFile:
+    """`name` is that of a packaged study, or the path of a user's own."""
+    is_own = is_yaml_path(name)
+    path = _own_study(user_path(name)) if is_own else _find("study", name, RECIPES / "studies")
+    folder = path.absolute().parent if is_own else Path()
     written = validate(Study, read_yaml(path), str(path))
     if "base" in settings and bool(settings["base"]) != bool(written.base):
         raise InputError(
@@ -44,34 +50,40 @@ def load_study(name: str, settings: Mapping[str, Any]) -> Study:
     study = validate(Study, values, "your settings")
     if not study.arms:
         raise InputError(f"The study '{name}' needs at least one arm.")
-    return study.model_copy(update={"arms": list(dict.fromkeys(study.arms))})
+    arms = [_name_of_arm(arm, Path() if "arms" in settings else folder, folder) for arm in study.arms]
+    return StudyFile(**dict(study) | {"arms": list(dict.fromkeys(arms))}, name=path.stem, folder=folder)
+
+
+def is_yaml_path(name: str) -> bool:
+    return name.endswith(_SUFFIXES)
 
 
 def load_recipe(study: Study, arm: str, settings: Mapping[str, Any]) -> Recipe:
     if study.variants and arm not in study.variants:
         raise InputError(unknown_name("arm", arm, study.variants))
     variant = study.variants.get(arm, Variant(arm=arm))
-    base, arm_file = RECIPES / "base.yaml", _find("arm", variant.arm, RECIPES / "arms")
+    folder = study.folder if isinstance(study, StudyFile) else Path()
+    base, arm_file = RECIPES / "base.yaml", _find_arm(_name_of_arm(variant.arm, folder, folder), folder)
     yours = {key: value for key, value in settings.items() if key not in STUDY_KEYS}
     if swept := sorted(set(dict(flatten(yours))) & set(dict(flatten(variant.recipe)))):
         raise InputError(f"{swept[0]} is what the arm '{arm}' of this sweep varies, so it cannot be set.")
     layers = [
-        *_study_layers(study),
-        (str(arm_file), read_yaml(arm_file)),
-        ("your settings", yours),
-        (f"the variant {arm}", variant.recipe),
+        *((source, layer, folder) for source, layer in _study_layers(study)),
+        (str(arm_file), read_yaml(arm_file), arm_file.parent),
+        ("your settings", yours, Path()),
+        (f"the variant {arm}", variant.recipe, folder),
     ]
     recipe = validate(Recipe, read_yaml(base), str(base))
     # Validating after every layer lets an error name the layer that caused it.
-    for source, layer in layers:
-        recipe = _apply(recipe, layer, source)
-    return _apply(recipe, _scaled(recipe, variant.scale, arm), f"the variant {arm}")
+    for source, layer, start in layers:
+        recipe = _apply(recipe, anchored(dict(flatten(layer)), start), source)
+    return with_checksums(_apply(recipe, _scaled(recipe, variant.scale, arm), f"the variant {arm}"))
 
 
 def _study_layers(study: Study) -> list[tuple[str, Mapping[str, Any]]]:
     if study.base is None:
         return [("the study's recipe", study.recipe)]
-    base = load_study(study.base, {})
+    base = load_study(_find("study", study.base, RECIPES / "studies").stem, {})
     if base.base:
         raise InputError(f"'{study.base}' is a sweep itself, so it cannot be a base.")
     return [
@@ -119,6 +131,40 @@ def _find(kind: str, name: str, folder: Path) -> Path:
     if name not in files:
         raise InputError(unknown_name(kind, name, files))
     return files[name]
+
+
+def _own_study(path: Path) -> Path:
+    if not path.is_file():
+        raise InputError(f"There is no study file {path}.")
+    if not re.match(NAME, path.stem) or (RECIPES / f"studies/{path.stem}.yaml").exists():
+        raise InputError(
+            f"Rename {path}. Its name becomes the results' folder, so it takes letters, digits, _ . and -, "
+            "and cannot be that of a packaged study."
+        )
+    return path
+
+
+def _own_arms(name: str, folder: Path) -> list[Path]:
+    paths = (place / f"{name}{suffix}" for place in (folder, folder / "arms") for suffix in _SUFFIXES)
+    return [path for path in paths if re.match(NAME, name) and path.is_file()]
+
+
+def _name_of_arm(given: str, start: Path, folder: Path) -> str:
+    """A later command finds a finished run's arm by its name alone, so a file must lie where that is looked for."""
+    if not is_yaml_path(given):
+        return given
+    path = start / user_path(given)
+    if path.resolve() not in [each.resolve() for each in _own_arms(path.stem, folder)]:
+        raise InputError(f"The arm {given} must be a file with a plain name in {folder.absolute()} or its arms/ folder.")
+    return path.stem
+
+
+def _find_arm(name: str, folder: Path) -> Path:
+    packaged = RECIPES / f"arms/{name}.yaml"
+    found = list({path.resolve(): path for path in [*_own_arms(name, folder), packaged] if path.is_file()}.values())
+    if len(found) > 1:
+        raise InputError(f"The arm '{name}' could be {found[0]} or {found[1]}. Rename the first.")
+    return found[0] if found and re.match(NAME, name) else _find("arm", name, RECIPES / "arms")
 
 
 def _assign(values: dict[str, Any], key: str, value: Any, source: str) -> None:

@@ -20,6 +20,9 @@ RolloutEngine = Literal["vllm", "torch"]
 Precision = Literal["bfloat16", "float32"]
 
 MINI_MODEL = "mini"
+HUB = "hub:"
+PACKAGED_TASKS = ("gsm8k", "generated", "svamp")
+NAME = r"^\w[\w.-]*$"
 
 
 class Section(BaseModel):
@@ -47,7 +50,8 @@ class Model(Section):
 
 
 class Data(Section):
-    name: Literal["gsm8k", "generated"]
+    name: Annotated[str, Field(pattern=NAME)]
+    """gsm8k or generated. With a source it is yours to choose, and by default the file's."""
     train: Count
     """How many problems to use, from the start of the split; likewise dev and test."""
     dev: Count
@@ -58,6 +62,19 @@ class Data(Section):
     """Allow a batch size that does not divide train. Each epoch then skips the rest of its shuffle."""
     shots: Annotated[int, Field(ge=0)] = 0
     """Worked examples before every question: the first training problems, which are then not trained on."""
+    prompt: str = "verl"
+    """verl, boxed, or a template with {question}. With a source, {COLUMN} is any other column."""
+    source: str | None = None
+    """Your own problems: a JSONL, JSON, CSV or parquet file, or hub:NAME or hub:NAME:CONFIG."""
+    test_source: str | None = None
+    """Likewise, for the test split. By default it is a hub data set's own, or else the end of the source."""
+    question_column: str = "question"
+    answer_column: str = "answer"
+    """A number, or a worked solution that ends in '#### ' and one."""
+    solution_column: str | None = None
+    """The working, for when a problem is an example."""
+    sha256: str | None = None
+    """Of the sources' files. It is filled in."""
 
 
 class Actor(Section):
@@ -79,7 +96,7 @@ class Critic(Section):
 
 class Grpo(Section):
     samples: Annotated[int, Field(ge=2)]
-    """Answers drawn for each prompt. PPO always draws one."""
+    """Answers drawn for each prompt, by every algorithm that compares them. PPO and REINFORCE++ draw one."""
 
 
 class Rollout(Section):
@@ -95,7 +112,8 @@ class Rollout(Section):
 class Kl(Section):
     placement: Literal["reward", "loss", "none"]
     """Where the penalty enters. KL to the reference is logged in the same way for all three."""
-    estimator: Literal["low_var_kl", "kl", "abs", "mse"]
+    estimator: Literal["low_var_kl", "k3", "k3+", "kl", "k1", "mse", "k2", "abs"]
+    """low_var_kl is k3, kl is k1 and mse is k2. k3+ has k3's value and k2's gradient, so it is for the loss."""
     coef: NonNegative
     """The starting coefficient."""
     schedule: Literal["phased", "fixed"]
@@ -145,6 +163,10 @@ class Running(Section):
     """The share of a run's time that checkpoints may take, when save_every is null. 1 saves after every epoch."""
     baseline_shots: Annotated[int, Field(ge=0)] = 4
     """Worked examples for the study's few-shot baseline, or as many as fit the context. 0 leaves the baseline out."""
+    samples: Annotated[int, Field(ge=0, le=1024)] = 0
+    """Answers to each test problem at temperature 1, before and after training, for pass@k. 0 leaves that out."""
+    transfer: bool = False
+    """For a study on GSM8K: evaluate on as many of SVAMP's problems as data.test, before and after training."""
 
 
 class Hardware(Section):
@@ -167,7 +189,8 @@ class Recipe(Section):
 
     model: Model
     data: Data
-    algorithm: Literal["ppo", "grpo"]
+    algorithm: str
+    """ppo, grpo, dr_grpo, rloo, reinforce_pp or dapo."""
     epochs: Count
     batch_size: Count
     """Prompts a step."""
@@ -182,7 +205,11 @@ class Recipe(Section):
     precision: Precision | Literal["auto"] = "auto"
     """Of the passes, the rollouts and the export. Weights and Adam stay float32. 'auto' is bfloat16 on GPUs only."""
     format_score: Annotated[float, Field(ge=0, lt=1)] = 0.0
-    """The reward for a wrong answer in the right format, as in verl's GSM8K scorer. No reported score includes it."""
+    """What the reward 'strict' gives a wrong answer in the right format, as in verl. No reported score includes it."""
+    reward: str = "strict"
+    """strict, lenient, format, random, FILE.py:FUNCTION, or a weighted sum such as 'strict + 0.1*format'."""
+    reward_sha256: str | None = None
+    """Of the reward's files. It is filled in."""
     eval_only: bool = False
     """Evaluate the starting model and train nothing. verl is not started."""
     actor: Actor
@@ -239,7 +266,7 @@ class Variant(Section):
     """An arm of a sweep."""
 
     arm: str
-    """The file under recipes/arms that it starts from."""
+    """The arm that it starts from."""
     recipe: dict[str, Any] = {}
     scale: dict[str, Positive] = {}
     """Keys to multiply, so that one variant fits bases of any size."""
@@ -260,4 +287,12 @@ class Study(Section):
     """For a sweep: the study whose model, problems and hardware it takes."""
     for_base: dict[str, dict[str, Any]] = {}
     """Further differences, by base."""
-    variants: dict[Annotated[str, Field(pattern=r"^\w[\w.-]*$")], Variant] = {}
+    variants: dict[Annotated[str, Field(pattern=NAME)], Variant] = {}
+
+
+class StudyFile(Study):
+    """A study, and where it was found."""
+
+    name: str
+    folder: Path
+    """Where the user's own arms are looked for, and where the study's relative paths start."""

@@ -21,7 +21,17 @@ def gold_digest(id: str, gold: str) -> str:
 
 def golds_of(manifest: Manifest, split: str) -> dict[str, str]:
     """The digests of a run's problems, by id. A study takes the start of each split."""
-    entry, count = read_json(GOLDS_FILE)[manifest.dataset.name][split], manifest.config["recipe"]["data"][split]
+    data = manifest.config["recipe"]["data"]
+    if data.get("source"):
+        return _by_id(manifest.golds[split], data[split])
+    return packaged_golds(manifest.dataset.name, split, data[split])
+
+
+def packaged_golds(task: str, split: str, count: int) -> dict[str, str]:
+    return _by_id(read_json(GOLDS_FILE)[task][split], count)
+
+
+def _by_id(entry: dict[str, str], count: int) -> dict[str, str]:
     prefix, first = entry["first_id"].rsplit("-", 1)
     digests = enumerate(entry["digests"].split()[:count], int(first))
     return {f"{prefix}-{number:04d}": digest for number, digest in digests}
@@ -32,4 +42,5 @@ def describe_golds(splits: Splits) -> dict[str, Any]:
     return {
         split: {"first_id": splits[split][0].id, "digests": " ".join(gold_digest(p.id, p.gold) for p in splits[split])}
         for split in EVALUATED_SPLITS
+        if split in splits
     }

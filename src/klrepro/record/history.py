@@ -7,6 +7,8 @@ from itertools import pairwise
 from typing import Any
 
 REFERENCE_KL = "actor/reward_kl_penalty"
+COMMON_KL = "kl/reference_k3"  # REFERENCE_KL is by each arm's own estimator, so arms cannot be compared on it
+NO_SIGNAL = "training/groups_without_signal"
 PPO_KL = "actor/ppo_kl"
 UPDATE_SECONDS = "timing_s/update_actor"
 SAMPLES = "training/samples"

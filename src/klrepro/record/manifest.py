@@ -31,7 +31,9 @@ class Manifest(BaseModel):
     model: Source
     dataset: Source
     prompt: str = 'Let\'s think step by step and output the final answer after "####".'
-    """What follows each question. The default is that of the records that lack it."""
+    """What follows each question, or the whole template. The default is that of the records that lack it."""
+    golds: dict[str, Any] = {}
+    """For a user's own problems: what data/golds.json holds for a packaged task."""
     config: dict[str, Any]
     """The recipe, and verl's resolved config."""
     config_hash: str

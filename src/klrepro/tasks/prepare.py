@@ -1,20 +1,70 @@
-"""Writes a study's problems where verl will read them."""
+"""The table of tasks, and the writing of a study's problems where verl will read them."""
 
-from dataclasses import replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from klrepro.recipe.schema import Data
-from klrepro.tasks.generated import generate_splits
-from klrepro.tasks.gsm8k import load_gsm8k
+from klrepro.recipe.schema import HUB, Data
+from klrepro.tasks import generated, gsm8k
+from klrepro.tasks.own import own_splits, read_own
 from klrepro.tasks.problems import SPLITS, Splits, write_splits
+from klrepro.tasks.prompts import asked_with, fill
 from klrepro.util.digests import digest_of_file, digest_of_value
+from klrepro.util.errors import InputError, unknown_name
 
-_SOURCES = ("prepare.py", "problems.py", "gsm8k.py", "generated.py")
+_SOURCES = ("prepare.py", "problems.py", "prompts.py", "gsm8k.py", "generated.py", "own.py")
 _MADE_BY = ".made-by-"
 
 
+@dataclass(frozen=True)
+class Task:
+    sizes: Mapping[str, int]
+    load: Callable[[Path | None], Splits]
+    """From a folder, if the user gave one. The problems have verl's prompt."""
+
+
+TASKS = {
+    "gsm8k": Task(gsm8k.SPLIT_SIZES, gsm8k.load_gsm8k),
+    "generated": Task(generated.SPLIT_SIZES, lambda _: generated.generate_splits()),
+}
+
+
 def load_splits(name: str, gsm8k: Path | None = None) -> Splits:
-    return load_gsm8k(gsm8k) if name == "gsm8k" else generate_splits()
+    return TASKS[name].load(gsm8k)
+
+
+def check_task(data: Data) -> None:
+    """All that can be checked offline."""
+    if data.source:
+        if not _needs_the_hub(data):
+            own_splits(data)
+        return
+    if data.name not in TASKS:
+        raise InputError(f"{unknown_name('data.name', data.name, TASKS)} Your own problems go in data.source.")
+    fill(data.prompt, {"question": ""})
+    for split, available in TASKS[data.name].sizes.items():
+        if getattr(data, split) > available:
+            raise InputError(f"data.{split} can be at most {available}, the size of that split of {data.name}.")
+    if data.train + data.shots > (available := TASKS[data.name].sizes["train"]):
+        raise InputError(
+            f"Worked examples are not trained on, so data.train and data.shots can add up to at most {available}."
+        )
+
+
+def rows_left_out(data: Data, offline: bool = True) -> list[str]:
+    return read_own(data).notes if data.source and not (offline and _needs_the_hub(data)) else []
+
+
+def study_splits(data: Data, gsm8k: Path | None = None) -> Splits:
+    if data.source:
+        whole = own_splits(data)
+    else:
+        whole = {
+            split: [asked_with(data.prompt, each) for each in problems]
+            for split, problems in load_splits(data.name, gsm8k).items()
+        }
+    examples, whole["train"] = tuple(whole["train"][: data.shots]), whole["train"][data.shots :]
+    return {split: [replace(p, examples=examples) for p in whole[split][: getattr(data, split)]] for split in SPLITS}
 
 
 def fingerprint_file(folder: Path) -> Path:
@@ -24,10 +74,12 @@ def fingerprint_file(folder: Path) -> Path:
 
 
 def prepare_data(data: Data, folder: Path, gsm8k: Path | None = None) -> None:
-    whole = load_splits(data.name, gsm8k)
-    examples, whole["train"] = tuple(whole["train"][: data.shots]), whole["train"][data.shots :]
-    chosen = {split: whole[split][: getattr(data, split)] for split in SPLITS}
+    splits = study_splits(data, gsm8k)
     for stale in folder.glob(f"{_MADE_BY}*"):
         stale.unlink(missing_ok=True)
-    write_splits(folder, {split: [replace(each, examples=examples) for each in chosen[split]] for split in SPLITS})
+    write_splits(folder, splits)
     fingerprint_file(folder).touch()
+
+
+def _needs_the_hub(data: Data) -> bool:
+    return any(str(source).startswith(HUB) for source in (data.source, data.test_source))

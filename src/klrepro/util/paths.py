@@ -21,6 +21,7 @@ class Folders:
     results: Path = Path("results")
     scratch: Path = Path("scratch")
     gsm8k: Path | None = None
+    svamp: Path | None = None
 
     def smoke_tests(self, study: Path) -> Path:
         return self.scratch / study / "rehearsals"  # the name that released studies have on disk

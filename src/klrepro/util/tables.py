@@ -37,14 +37,14 @@ class Row:
 def read_bytes(path: Path) -> bytes:
     """Unpacks gzip. A file is refused as soon as it is known to be too large."""
     try:
-        _check_size(path, path.stat().st_size)
+        check_size(path, path.stat().st_size)
         with path.open("rb") as file:
             content = (gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file).read(MAX_BYTES + 1)
     except (gzip.BadGzipFile, zlib.error, EOFError) as error:
         raise InputError(f"{path} is a damaged gzip file ({brief(error)}).") from None
     except OSError as error:
         raise InputError(f"Could not read {path}: {error.strerror}.") from None
-    _check_size(path, len(content))
+    check_size(path, len(content))
     return content
 
 
@@ -60,19 +60,19 @@ def read_rows(path: Path, is_header: IsHeader, columns_wanted: str) -> Iterator[
     return _csv_rows(path, lines, is_header, columns_wanted)
 
 
-def _check_size(path: Path, size: int) -> None:
+def check_size(path: Path, size: int) -> None:
     if size > MAX_BYTES:
         raise InputError(f"{path} holds more than {MAX_BYTES // 10**6} MB, which is the limit. Split it.")
 
 
-def _name(column: Any) -> str:
+def column_name(column: Any) -> str:
     return "_".join(str(column).lower().replace("-", " ").split())
 
 
 def _row(place: str, pairs: Any, dot_may_group: bool = False) -> Row:
     values: dict[str, Any] = {}
     for column, value in pairs:
-        if (name := _name(column)) and values.setdefault(name, value) != value and value == value:  # NaN differs
+        if (name := column_name(column)) and values.setdefault(name, value) != value and value == value:  # NaN differs
             raise InputError(f"{place}: two columns are named '{name}', and they differ.")
     return Row(place, values, dot_may_group)
 
@@ -107,7 +107,7 @@ def _listed_rows(document: Any) -> list[Any] | None:
     if not isinstance(document, dict):
         return document if isinstance(document, list) else None
     lists = [value for value in document.values() if isinstance(value, list) and value and isinstance(value[0], dict)]
-    if len(lists) == 1 and all(_name(key) not in ("output", "resps") for key in document):
+    if len(lists) == 1 and all(column_name(key) not in ("output", "resps") for key in document):
         return lists[0]
     columns = [list(value.values()) if isinstance(value, dict) else value for value in document.values()]
     if len(columns) > 1 and all(isinstance(column, list) and len(column) == len(columns[0]) for column in columns):
@@ -136,7 +136,7 @@ def _find_header(path: Path, lines: io.StringIO, is_header: IsHeader, wanted: st
     for number, line in enumerate(islice(lines, _MAX_TITLE_ROWS), 1):
         for delimiter in _DELIMITERS:
             cells = [cell.replace('"', "") for cell in next(csv.reader([line], delimiter=delimiter), [])]
-            if is_header([_name(cell) for cell in cells]):
+            if is_header([column_name(cell) for cell in cells]):
                 return number, delimiter, cells
     raise InputError(f"{path}, line 1: no header with {wanted} is here or in the next {_MAX_TITLE_ROWS - 1} lines.")
 
@@ -148,9 +148,9 @@ def _parquet_rows(path: Path, content: bytes) -> Iterator[Row]:
     number = size = 0
     try:
         file = pq.ParquetFile(io.BytesIO(content))
-        _check_size(path, sum(file.metadata.row_group(group).total_byte_size for group in range(file.num_row_groups)))
+        check_size(path, sum(file.metadata.row_group(group).total_byte_size for group in range(file.num_row_groups)))
         for batch in file.iter_batches(256):
-            _check_size(path, size := size + batch.nbytes)  # repeated values are stored only once
+            check_size(path, size := size + batch.nbytes)  # repeated values are stored only once
             for values in batch.to_pylist():
                 yield _row(f"{path}, row {(number := number + 1)}", values.items())
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:

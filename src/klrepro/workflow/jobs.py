@@ -15,7 +15,7 @@ from klrepro.machine.hardware import detect_machine
 from klrepro.machine.processes import stop_with
 from klrepro.models.prepare import quiet_hub
 from klrepro.share.live import live_watcher
-from klrepro.tasks.prepare import prepare_data
+from klrepro.tasks.prepare import prepare_data, rows_left_out
 from klrepro.tasks.problems import read_splits, split_file
 from klrepro.train.supervisor.run import supervise_run
 from klrepro.train.supervisor.smoke_test import SmokeTest
@@ -34,6 +34,9 @@ Config = dict[str, Any]
 def problems(workflow: Workflow) -> None:
     data = workflow.plan.recipe.data
     prepare_data(data, workflow.data_folder, workflow.folders.gsm8k)
+    if not rows_left_out(data):  # those of a file were named with the plan
+        for note in rows_left_out(data, offline=False):
+            say(note)
     say(f"Prepared {data.train:,} train, {data.dev:,} dev and {data.test:,} test problems ({data.name}).")
 
 

@@ -20,6 +20,8 @@ from klrepro.record.planned_runs import read_planned_runs
 from klrepro.record.store import RunRecord, find_records
 from klrepro.share.client import HOW_TO_LOG_IN
 from klrepro.tasks.gsm8k import find_file
+from klrepro.tasks.prepare import rows_left_out
+from klrepro.tasks.svamp import load_svamp
 from klrepro.train.supervisor.preflight import check_disk, check_model_fits
 from klrepro.train.supervisor.records import check_same_recipe
 from klrepro.util.errors import InputError
@@ -98,7 +100,7 @@ def _check_machine(workflow: Workflow, invocation: Invocation) -> None:
     """A scheduler's nodes are not known yet. Each run checks its own machine again when it starts."""
     recipe, machine, shape = workflow.plan.recipe, detect_machine(), shape_of(workflow.plan.recipe.model)
     if not invocation.submits_jobs:
-        choose_study(workflow.plan.study, read_request(workflow.config).settings, machine)
+        choose_study(workflow.config["study"], read_request(workflow.config).settings, machine)
         for run in one_of_each_arm(workflow.unfinished_runs).values():
             if shape:
                 check_model_fits(run, shape, machine)
@@ -158,6 +160,8 @@ def _check_inputs(workflow: Workflow) -> None:
     if recipe.data.name == "gsm8k" and workflow.folders.gsm8k:
         for split in ("train", "test"):
             find_file(workflow.folders.gsm8k, split)
+    if workflow.folders.svamp:
+        load_svamp(workflow.folders.svamp)
     if folder := recipe.model.local_folder():
         check_folder(folder)
 
@@ -173,7 +177,7 @@ def _check_earlier_runs(workflow: Workflow, request: Request) -> None:
         arms = [old.arm, *(arm for arm, _ in planned)]  # a setting may have its effect only in one of the others
         same_run = request.settings | {"arms": arms, "first_seed": old.seed, "seeds": 1}
         run = (
-            planned.get((old.arm, old.seed)) or one_of_each_arm(make_plan(workflow.plan.study, same_run).runs)[old.arm]
+            planned.get((old.arm, old.seed)) or one_of_each_arm(make_plan(workflow.config["study"], same_run).runs)[old.arm]
         )
         check_same_recipe(record, run)
 
@@ -184,6 +188,8 @@ def _announce(workflow: Workflow, reason: str, machine: Machine, at_once: int) -
     say(f"{plan.title}.\n{reason}")
     if workflow.folders.gsm8k and plan.recipe.data.name != "gsm8k":
         say("This study does not read gsm8k=. The smallest that does is study=pilot.")
+    for note in rows_left_out(plan.recipe.data):
+        say(note)
     for arm, obstacle in plan.not_run.items():
         say(f"Not run: {arm}. {obstacle}")
     if read_request(workflow.config).logs_live and not workflow.live_target():

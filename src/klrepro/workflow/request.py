@@ -13,7 +13,8 @@ from klrepro.util.errors import InputError, unknown_name
 from klrepro.util.paths import WORKFLOW_ROOT, Folders, nearest_existing, user_path
 from klrepro.util.yaml_text import check_extent, read_yaml
 
-_FOLDER_KEYS = ("gsm8k", "scratch", "results")
+_FOLDER_KEYS = ("gsm8k", "svamp", "scratch", "results")
+_READ_ONLY = ("gsm8k", "svamp")
 _SHARING_KEYS = ("wandb", "entity", "project", "share")
 _KEYS = read_yaml(WORKFLOW_ROOT / "workflow/schemas/config.schema.yaml")["properties"]
 _RAY_ADDRESS = re.compile(r"auto|[\w.-]+:\d{1,5}|\[[\da-f:]+\]:\d{1,5}")
@@ -82,8 +83,8 @@ def _settings(given: Any) -> dict[str, Any]:
 
 def _folder(key: str, value: Any) -> Path:
     folder = user_path(str(value))
-    if key != "gsm8k" and {"{", "}"} & set(str(folder)):
+    if key not in _READ_ONLY and {"{", "}"} & set(str(folder)):
         raise InputError(f"{key}={value}: Snakemake reads braces in a path as wildcards. Choose another folder.")
-    if key != "gsm8k" and not nearest_existing(folder).is_dir():
+    if key not in _READ_ONLY and not nearest_existing(folder).is_dir():
         raise InputError(f"{key}={value} is not a folder.")
     return folder

@@ -25,7 +25,6 @@ NEVER_READ = {
 
 # These names are looked up, but in another section, by code that does not run here, or after being overwritten.
 OVERRULED = {
-    r"algorithm\.filter_groups\..*": "",  # only verl's own samplers are told of it, and ours is a custom one
     r"algorithm\.rollout_correction\.loss_type": "",
     rf"({ROLLOUT}(\.val_kwargs)?)\.do_sample": r"verl.\1.temperature",
     rf"{ROLLOUT}\.(repetition_penalty|skip_tokenizer_init|multi_turn\..*)": "",

@@ -3,9 +3,11 @@
 from pathlib import Path
 from typing import Any
 
+from klrepro.plan.verl_config.algorithms import ALGORITHMS
 from klrepro.recipe.kl_schedule import scaled_horizon
 from klrepro.recipe.schema import Recipe
 from klrepro.tasks.problems import EVALUATED_SPLITS, split_file
+from klrepro.util.errors import InputError, unknown_name
 
 ACTOR = "actor_rollout_ref.actor"
 REFERENCE = "actor_rollout_ref.ref"
@@ -143,11 +145,14 @@ def _batches(recipe: Recipe) -> Settings:
 
 
 def _algorithm(recipe: Recipe) -> Settings:
-    is_ppo, kl = recipe.algorithm == "ppo", recipe.kl
+    if recipe.algorithm not in ALGORITHMS:
+        raise InputError(unknown_name("algorithm", recipe.algorithm, ALGORITHMS))
+    algorithm, kl = ALGORITHMS[recipe.algorithm], recipe.kl
     return {
-        "algorithm.adv_estimator": "gae" if is_ppo else "grpo",
-        "critic.enable": is_ppo,
-        f"{ROLLOUT}.n": 1 if is_ppo else recipe.grpo.samples,
+        **algorithm.settings,
+        "algorithm.adv_estimator": algorithm.estimator,
+        "critic.enable": recipe.algorithm == "ppo",
+        f"{ROLLOUT}.n": recipe.grpo.samples if algorithm.has_groups else 1,
         f"{ACTOR}.optim.lr": recipe.actor.lr,
         f"{ACTOR}.entropy_coeff": recipe.actor.entropy_bonus,
         "critic.optim.lr": recipe.critic.lr,

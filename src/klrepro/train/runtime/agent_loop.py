@@ -1,12 +1,16 @@
 """verl's single-turn loop, with stop tokens, a finish reason and a seed for each sample. verl has settings for none."""
 
 from collections.abc import Collection, Sequence
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 from verl.experimental.agent_loop.single_turn_agent_loop import SingleTurnAgentLoop
 
-from klrepro.tasks.rewards import reward_with_format
+from klrepro.recipe.reward_terms import Term, parse_reward
+from klrepro.tasks.rewards import REWARDS, Sample, total_reward
 from klrepro.train.runtime.ordering import sample_settings
+from klrepro.train.supervisor.launch import REWARD_FILE
 
 _MULTIMODAL = ("multi_modal_data", "mm_processor_kwargs", "mm_processor_output")
 
@@ -19,11 +23,18 @@ class StoppingAgentLoop(SingleTurnAgentLoop):
         output.extra_fields["finish_reason"] = finish_reason(output.response_ids, stop_ids, self.response_length)
         if self.config.klrepro.rewards_in_loop:  # verl then skips a round trip to its reward workers
             text = self.tokenizer.decode(output.response_ids, skip_special_tokens=True)
-            gold, format_score = kwargs["reward_model"]["ground_truth"], self.config.klrepro.format_score
-            reward = await reward_with_format(text, gold, format_score)
-            output.reward_score, output.extra_fields["reward_extra_info"] = reward["score"], {"acc": reward["acc"]}
+            gold, prompt = kwargs["reward_model"]["ground_truth"], kwargs["raw_prompt"][-1]["content"]
+            sample = Sample(text, gold, prompt, kwargs["extra_info"]["id"], kwargs["data_source"], ours.get("seed", 0))
+            terms, format_score = _reward_terms(self.config.klrepro.folder), self.config.klrepro.format_score
+            output.reward_score = await total_reward(terms, sample, format_score)
+            output.extra_fields["reward_extra_info"] = {"acc": float(REWARDS["strict"](sample))}
         output.model_fields_set.difference_update(_MULTIMODAL)  # or verl stores them, empty, with every sample
         return output
+
+
+@cache
+def _reward_terms(folder: str) -> list[Term]:
+    return parse_reward(Path(folder, REWARD_FILE).read_text())
 
 
 def finish_reason(token_ids: Sequence[int], stop_ids: Collection[int], max_tokens: int) -> str:

@@ -9,15 +9,21 @@ from verl.utils import tensordict_utils
 from klrepro.generation.turns import Turn, deal
 from klrepro.util.digests import digest_of_value
 
-_FIRST_TURN = "first_turn"
+_FIRST_TURN, _ROUND = "first_turn", "round"
 
 
 class OrderedRollouts(AgentLoopManagerTQ):
     uids: Sequence[str] = ()
     """Of the prompts that were sent last, in the data loader's order."""
+    _step, _round = None, 0
 
     def generate_sequences(self, prompts: Any) -> None:
         self.uids = list(prompts["uid"])
+        if "validate" not in prompts:  # the group filter sends more in a step, and a problem may then come twice
+            step = tensordict_utils.get(prompts, "global_steps")
+            self._step, self._round = step, self._round + 1 if step == self._step else 0
+            if self._round:
+                tensordict_utils.assign_non_tensor_stack(prompts, _ROUND, [self._round] * len(prompts))
         if self.config.trainer.device == "cpu":  # on GPUs, waiting for a whole batch would leave them idle
             rollout = self.config.actor_rollout_ref.rollout
             samples = rollout.val_kwargs.n if "validate" in prompts else rollout.n
@@ -36,6 +42,7 @@ def sample_settings(run_seed: int, row: Mapping[str, Any]) -> dict[str, Any]:
         return {}
     sample = int(row["session_id"])
     identity = [run_seed, int(row["global_steps"]), row["extra_info"]["id"], sample]
+    identity += [int(row[_ROUND])] if _ROUND in row else []
     settings: dict[str, Any] = {"seed": int(digest_of_value(identity)[:15], 16)}
     if _FIRST_TURN in row:
         first = Turn(**row[_FIRST_TURN])

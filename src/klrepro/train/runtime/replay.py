@@ -5,17 +5,17 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import ray
-from verl.trainer.ppo.v1.replay_buffer import ReplayBuffer
+from verl.trainer.ppo.v1.replay_buffer import DAPO_FILTERED_REWARD_COUNTS_KEY, ReplayBuffer
 
 from klrepro.train.runtime.ordering import by_prompt_and_sample
-from klrepro.train.runtime.verl_private import Polling
+from klrepro.train.runtime.verl_private import Polling, WholeRounds
 from klrepro.util.errors import KlreproError
 
 POLL_SECONDS = 0.1  # verl's 2 s would be a large part of a small model's step
 _MAX_POLL_SECONDS, _POLL_SHARE = 1.0, 0.02  # each look takes cores from generation, so a long wait looks less often
 
 
-class WholeBatchBuffer(Polling, ReplayBuffer):
+class WholeBatchBuffer(Polling, WholeRounds, ReplayBuffer):
     on_evaluation_batch: Callable[[Any], None]
     """Set by the trainer. It sees each batch of dev and test answers before verl discards it."""
     producers: Sequence[Any] = ()
@@ -25,6 +25,27 @@ class WholeBatchBuffer(Polling, ReplayBuffer):
         super().__init__(poll_interval=POLL_SECONDS, **kwargs)
         self.sent_uids: Callable[[], Sequence[str]] = tuple  # set by the trainer
         self._waiting_since, self._awaited = time.monotonic(), (0, "train", 0)
+        self.order: list[str] = []
+
+    def filter_groups(self, settings: Any, batch_size: int) -> None:
+        """Turns on verl's filter, as verl does only for its own buffer. verl would draw for ever; this has a limit."""
+        self.filter_groups_metric = settings.metric or "reward"
+        self.train_batch_size, self.gen_batch_size = batch_size, 1
+        self.max_inflight_gen_batches = settings.get("max_inflight_gen_batches", 1)
+        send, batches = self.refill_fn, settings.get("max_num_gen_batches", 0)  # type: ignore[has-type]
+
+        def refill(count: int) -> None:
+            self._refuse_failures(*self._awaited)
+            if batches > 0 and len(self.order) >= batches * batch_size:
+                raise KlreproError(
+                    f"At step {self._awaited[0]}, fewer than {batch_size} of {len(self.order)} prompts had samples "
+                    "whose rewards differ, so the group filter cannot fill a batch. Raise grpo.samples or "
+                    "verl.algorithm.filter_groups.max_num_gen_batches, or use a reward that the model earns at times."
+                )
+            send(count)
+            self.order += self.sent_uids()
+
+        self.refill_fn = refill
 
     def while_waiting(self) -> None:
         """If one of them dies, verl waits for its rollouts for ever."""
@@ -38,10 +59,12 @@ class WholeBatchBuffer(Polling, ReplayBuffer):
 
     def sample(self, global_steps: int, partition_id: str, batch_size: int) -> tuple[Any, dict[str, Any]]:
         self._waiting_since, self._awaited = time.monotonic(), (global_steps, partition_id, batch_size)
+        self.order = list(self.sent_uids())
         batch, metrics = super().sample(global_steps=global_steps, partition_id=partition_id, batch_size=batch_size)
         self._refuse_failures(*self._awaited)
-        if uids := self.sent_uids():
-            batch.reorder(by_prompt_and_sample(batch.keys, uids))
+        metrics.pop(DAPO_FILTERED_REWARD_COUNTS_KEY, None)  # a table for W&B, where a record holds numbers
+        if self.order:
+            batch.reorder(by_prompt_and_sample(batch.keys, self.order))
         if partition_id == "val":
             self.on_evaluation_batch(batch)
         return batch, metrics

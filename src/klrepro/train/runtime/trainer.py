@@ -19,9 +19,10 @@ from klrepro.protocol.health import limits_on
 from klrepro.protocol.rules import load_protocol
 from klrepro.recipe.kl_schedule import Phase, phase_at, warmup_steps
 from klrepro.recipe.schema import Guard, Kl
-from klrepro.record.history import SAMPLES, SAVE_SECONDS, Line, series
+from klrepro.record.history import SAVE_SECONDS, Line, series
 from klrepro.record.scratch import Scratch
 from klrepro.record.store import RunRecord
+from klrepro.train.runtime.batch_metrics import batch_metrics
 from klrepro.train.runtime.evaluation import EvaluationRecorder
 from klrepro.train.runtime.journal import Journal
 from klrepro.train.runtime.verl_private import EarlyMetrics, WorkerChoice
@@ -76,6 +77,8 @@ class RecordingTrainer(WorkerChoice, EarlyMetrics, PPOTrainerSync):
         super().on_init_end()
         self.evaluations = EvaluationRecorder(self.record, self.folder / "data", self.tokenizer)
         self.replay_buffer.on_evaluation_batch = self.evaluations.collect
+        if self.config.algorithm.filter_groups.enable:
+            self.replay_buffer.filter_groups(self.config.algorithm.filter_groups, self.config.data.train_batch_size)
         self._restore_kl()
 
     def fit(self, agent_loop_manager: Any) -> None:
@@ -104,7 +107,8 @@ class RecordingTrainer(WorkerChoice, EarlyMetrics, PPOTrainerSync):
     def step(self, metrics: Line, timing_raw: dict[str, float]) -> Any:
         self.batch, self.metrics = super().step(metrics, timing_raw), metrics
         oldest_weights = min(tag["min_global_steps"] for tag in self.batch.tags if not tag.get("is_padding"))
-        metrics.update(self.gpus.take() | {SAMPLES: len(self.batch.keys)})
+        estimator, samples = self.config.algorithm.kl_penalty, self.config.actor_rollout_ref.rollout.n
+        metrics.update(self.gpus.take() | batch_metrics(self.batch, metrics, estimator, samples))
         metrics[STALENESS] = self.global_steps - 1 - oldest_weights  # verl adds it only after the save
         self.stage = "save"
         timings = {f"timing_s/{name}": seconds for name, seconds in timing_raw.items()}

@@ -1,6 +1,6 @@
-"""Every use of a private name of verl. tests/test_verl_private.py fails when verl changes one."""
+"""Every use of a private name of verl. tests/train/test_verl_private.py fails when verl changes one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 
@@ -41,6 +41,26 @@ class Polling:
     def _wait_for_next_poll(self, *args: Any) -> Any:
         self.while_waiting()
         return super()._wait_for_next_poll(*args)  # type: ignore[misc]
+
+
+class WholeRounds:
+    """For a replay buffer. verl's group filter sends and keeps prompts by when they end, so no run would repeat."""
+
+    filter_groups_metric: str | None
+    pending_keys: dict[str, set[str]]
+    running_keys: dict[str, set[str]]
+    order: Sequence[str]
+    """The prompts of this batch, as they were sent."""
+
+    def _sync_metadata_from_transfer_queue(self) -> None:
+        super()._sync_metadata_from_transfer_queue()  # type: ignore[misc]
+        while self.filter_groups_metric and (self.pending_keys["train"] or self.running_keys["train"]):
+            self._wait_for_next_poll("train", float("inf"))  # type: ignore[attr-defined]
+            super()._sync_metadata_from_transfer_queue()  # type: ignore[misc]
+
+    def _select_prompt_uids(self, partition_id: str, sampleable_keys: set[str], batch_size: int) -> Any:
+        in_order = [uid for uid in self.order if uid in sampleable_keys] or sampleable_keys
+        return super()._select_prompt_uids(partition_id, in_order, batch_size)  # type: ignore[misc]
 
 
 class ModuleLoading:

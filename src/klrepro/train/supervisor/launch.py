@@ -19,14 +19,18 @@ from klrepro.models.shape import read_shape
 from klrepro.plan.runs import Run
 from klrepro.plan.verl_config.compose import VerlConfig, apply_settings
 from klrepro.plan.verl_config.translate import ROLLOUT, WEIGHT_BUCKET, locations, rewards_in_loop
+from klrepro.recipe.own_files import with_checksums
 from klrepro.record.scratch import Scratch
 from klrepro.train.supervisor.local_ray import isolation_environment
 from klrepro.train.supervisor.recovery import Attempt
+from klrepro.util.errors import InputError
+from klrepro.util.files import write_atomically
 from klrepro.util.paths import PACKAGE
 
 CONFIG_FILE = "config.json"
 CAUSE_FILE = "cause.txt"
 STAGE_FILE = "stage.txt"
+REWARD_FILE = "reward.txt"  # not in the config, where OmegaConf would read a ${ in a path
 FOLDER_PREFIX = "klr-"
 
 # Ray's sockets go below this folder, and a socket's path may have only 107 bytes.
@@ -102,6 +106,9 @@ def launch_config(
         # Without CUDA IPC the bucket lies in /dev/shm, and must hold the largest tensor. verl's is 2 GB for each rank.
         settings[WEIGHT_BUCKET] = math.ceil(4 * max(shape.matrices) / 2**20)
     apply_settings(config, locations(str(folder / "model"), folder / "data") | settings)
+    if with_checksums(run.recipe) != run.recipe:
+        raise InputError("The file of the problems or of the reward has changed since the study was planned.")
+    write_atomically(folder / REWARD_FILE, run.recipe.reward)
     (folder / "agent_loop.yaml").symlink_to(PACKAGE / "train/runtime/agent_loop.yaml")
     return cast(VerlConfig, OmegaConf.to_container(config))
 

@@ -9,12 +9,14 @@ from klrepro.machine.hardware import Machine
 from klrepro.models.prepare import PreparedModel
 from klrepro.plan.runs import Plan, Run, changed_since
 from klrepro.protocol.rules import protocol_hash
+from klrepro.record.golds import describe_golds
 from klrepro.record.history import Line
 from klrepro.record.manifest import Manifest, Source
 from klrepro.record.provenance import current_commit, hardware_used, installed_versions
 from klrepro.record.scratch import Scratch
 from klrepro.record.store import RunRecord, find_records
-from klrepro.tasks.problems import INSTRUCTION, Splits, digest_of_splits
+from klrepro.tasks.problems import Splits, digest_of_splits
+from klrepro.tasks.prompts import recorded_prompt
 from klrepro.train.supervisor.launcher import clear_leftovers
 from klrepro.util.digests import digest_of_value
 from klrepro.util.errors import InputError
@@ -35,7 +37,8 @@ def new_manifest(plan: Plan, run: Run, model: PreparedModel, splits: Splits, mac
         skipped_each_epoch=run.skipped_each_epoch,
         model=Source(name=run.recipe.model.public_name(), revision=model.revision),
         dataset=Source(name=run.recipe.data.name, revision=f"sha256:{digest_of_splits(splits)}"),
-        prompt=INSTRUCTION,
+        prompt=recorded_prompt(run.recipe.data.prompt),
+        golds=describe_golds(splits) if run.recipe.data.source else {},
         config=run.config,
         config_hash=digest_of_value(run.config),
         changes=run.changes,
@@ -67,7 +70,8 @@ def open_record(record: RunRecord, run: Run, new: Manifest, scratch_parent: Path
 
 def check_same_recipe(record: RunRecord, run: Run) -> None:
     old = record.read_manifest()
-    if not (changed := changed_since(old.config, run) + ["the prompt"] * (old.prompt != INSTRUCTION)):
+    has_new_prompt = old.prompt != recorded_prompt(run.recipe.data.prompt)
+    if not (changed := changed_since(old.config, run) + ["the prompt"] * has_new_prompt):
         return
     state, shards = "a finished", ""
     if old.status == "unfinished":

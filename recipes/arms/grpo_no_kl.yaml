@@ -1,0 +1,3 @@
+# grpo without its KL term.
+algorithm: grpo
+kl: {placement: none, schedule: fixed}

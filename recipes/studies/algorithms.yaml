@@ -1,0 +1,4 @@
+purpose: which algorithm learns most, by steps and by samples
+base: mini
+seeds: 3
+arms: [kl_ppo, grpo, grpo_no_kl, dr_grpo, rloo, reinforce_pp, dapo]

@@ -1,0 +1,76 @@
+"""A user's own files in a recipe: where they are, and their checksums. Records get their names, and no paths."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from klrepro.recipe.reward_terms import parse_reward, write_reward
+from klrepro.recipe.schema import HUB, PACKAGED_TASKS, Data, Recipe
+from klrepro.util.digests import digest_of_file, digest_of_value
+from klrepro.util.errors import InputError
+from klrepro.util.paths import user_path
+from klrepro.util.tables import check_size
+
+_SOURCES = ("source", "test_source")
+
+
+def anchored(assignments: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """Makes paths absolute, from the folder of the file that names them. `assignments` have dotted keys."""
+    found = dict(assignments)
+    if weights := {key: found.pop(key) for key in assignments if key.startswith("reward.")}:
+        found["reward"] = " + ".join(f"{weight}*{key.removeprefix('reward.')}" for key, weight in weights.items())
+    if isinstance(reward := found.get("reward"), str):
+        found["reward"] = write_reward(parse_reward(reward), lambda file: _absolute(str(file), folder))
+    for key in (f"data.{name}" for name in _SOURCES):
+        if isinstance(source := found.get(key), str) and not source.startswith(HUB):
+            found[key] = _absolute(source, folder)
+    if folder != Path() and str(found.get("model.name")).startswith("."):
+        found["model.name"] = _absolute(found["model.name"], folder)
+    return found
+
+
+def with_checksums(recipe: Recipe) -> Recipe:
+    files = [term.file for term in parse_reward(recipe.reward) if term.file]
+    return recipe.model_copy(update={"data": identified(recipe.data), "reward_sha256": _checksum(files, "reward")})
+
+
+def identified(data: Data) -> Data:
+    """With the checksum of its files, and a name under which it cannot pass for a packaged task."""
+    if data.test_source and not data.source:
+        raise InputError("data.test_source goes with data.source, which holds the training problems.")
+    sources = [source for source in (data.source, data.test_source) if source and not source.startswith(HUB)]
+    name = data.name
+    if data.source and name in PACKAGED_TASKS:
+        name = re.sub(r"\W+", "-", Path(data.source.removeprefix(HUB)).name.partition(".")[0]).strip("-") or "data"
+        name = "own-" * (name in PACKAGED_TASKS) + name
+    return data.model_copy(update={"name": name, "sha256": _checksum(list(map(Path, sources)), "data.source")})
+
+
+def public_data(data: Data) -> Data:
+    sources = {key: source for key in _SOURCES if (source := getattr(data, key)) and not source.startswith(HUB)}
+    return data.model_copy(update={key: Path(source).name for key, source in sources.items()})
+
+
+def public_recipe(recipe: Recipe) -> Recipe:
+    return recipe.model_copy(
+        update={
+            "model": recipe.model.model_copy(update={"name": recipe.model.public_name()}),
+            "data": public_data(recipe.data),
+            "reward": write_reward(parse_reward(recipe.reward), lambda file: file.name),
+        }
+    )
+
+
+def _absolute(path: str, folder: Path) -> str:
+    return str((folder / user_path(path)).absolute())
+
+
+def _checksum(files: list[Path], key: str) -> str | None:
+    try:
+        for file in files:
+            check_size(file, file.stat().st_size)
+        digests = [digest_of_file(file) for file in files]
+    except OSError as error:
+        raise InputError(f"{key}: could not read {error.filename}: {error.strerror}.") from None
+    return digest_of_value(digests) if len(digests) > 1 else next(iter(digests), None)
