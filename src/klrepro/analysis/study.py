@@ -3,13 +3,16 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from klrepro.analysis.arms import ArmResult, average_arm, group_by_arm
 from klrepro.analysis.collapse import CollapseRisk, collapse_risks
 from klrepro.analysis.comparisons import Comparison, compare_arms
+from klrepro.analysis.further import read_further
 from klrepro.analysis.outside import Baseline, Reevaluation, read_baseline, read_reevaluations
 from klrepro.analysis.results import RunResult, read_runs
 from klrepro.protocol.rules import Protocol, find_protocol, load_protocol
+from klrepro.record.evaluations import SAMPLED, TRANSFER
 from klrepro.record.manifest import Manifest
 from klrepro.record.planned_runs import read_planned_runs
 
@@ -30,6 +33,8 @@ class Study:
     reevaluations: list[Reevaluation]
     later_protocols: list[Protocol] = field(default_factory=list)
     """Of runs that were added under another one."""
+    sampled: list[dict[str, Any]] = field(default_factory=list)
+    transfer: list[dict[str, Any]] = field(default_factory=list)
 
     @property
     def first(self) -> Manifest:
@@ -63,6 +68,8 @@ def analyse(folder: Path) -> Study:
         baseline=read_baseline(folder, runs, protocol.confidence),
         reevaluations=read_reevaluations(folder, runs),
         later_protocols=later_protocols,
+        sampled=read_further(SAMPLED, folder, runs, protocol.confidence),
+        transfer=read_further(TRANSFER, folder, runs, protocol.confidence),
     )
 
 

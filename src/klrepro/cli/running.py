@@ -16,11 +16,12 @@ Assignments = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Change a setting. verl.<key> reaches verl's own. Repeatable."),
 ]
+Svamp = Annotated[Path | None, typer.Option(metavar="DIR", help="A folder with SVAMP.json, in place of a download.")]
 
 
 @app.command()
 def plan(
-    study: Annotated[str, typer.Argument(help="paper, origin, pilot, mini or a sweep.")],
+    study: Annotated[str, typer.Argument(help="A packaged study, such as paper or mini, or your own FILE.yaml.")],
     assignments: Assignments = None,
     results: Annotated[Path, typer.Option(help="Where to look for finished runs to estimate from.")] = Path("results"),
     scratch: Annotated[Path, typer.Option(help="Where to look for smoke tests.")] = Path("scratch"),
@@ -41,7 +42,7 @@ def plan(
 
 @app.command()
 def reproduce(
-    study: Annotated[str | None, typer.Argument(help="By default, the largest that this machine fits.")] = None,
+    study: Annotated[str | None, typer.Argument(help="A name or FILE.yaml. By default, the largest that fits.")] = None,
     base: Annotated[str | None, typer.Option(help="For a sweep: the study to run it over, in place of mini.")] = None,
     seeds: Annotated[int | None, typer.Option(help="How many seeds to run.")] = None,
     arms: Annotated[str | None, typer.Option(metavar="A,B", help="Which arms to run.")] = None,
@@ -63,6 +64,7 @@ def reproduce(
     entity: Entity = None,
     project: Project = "klrepro",
     assignments: Assignments = None,
+    svamp: Svamp = None,
 ) -> None:
     """Prepare the data, train every arm and write the report, in the current folder."""
     from klrepro.machine.prerequisites import require_training
@@ -73,7 +75,7 @@ def reproduce(
     require_training()
     texts = {"study": study, "base": base, "arms": arms, "model": model, "entity": entity, "project": project}
     texts |= {"ray": ray}
-    folders = {"gsm8k": gsm8k, "scratch": scratch, "results": results}
+    folders = {"gsm8k": gsm8k, "svamp": svamp, "scratch": scratch, "results": results}
     config: dict[str, Any] = {key: str(value) for key, value in (texts | folders).items() if value is not None}
     config |= {"set": assignments or [], "wandb": wandb}
     config |= {key: value for key, value in {"seeds": seeds, "rehearse": rehearse}.items() if value is not None}
@@ -92,7 +94,10 @@ def evaluate(
     split: Annotated[Literal["test", "dev"], typer.Option(help="Which problems.")] = "test",
     limit: Annotated[int | None, typer.Option(min=1, help="Only the first so many.")] = None,
     max_tokens: Annotated[int | None, typer.Option(min=1, help="By default 1024, or half a short context.")] = None,
-    data: Annotated[Literal["gsm8k", "generated"] | None, typer.Option(help="gsm8k, but for the model mini.")] = None,
+    data: Annotated[
+        str | None,
+        typer.Option(help="gsm8k (the default, but for mini), svamp, generated, a file, hub:NAME or a STUDY.yaml."),
+    ] = None,
     gsm8k: Gsm8k = None,
     revision: Annotated[str, typer.Option(help="A hub branch or commit.")] = "main",
     out: Annotated[
@@ -102,13 +107,24 @@ def evaluate(
     engine: Annotated[
         Literal["vllm", "torch"] | None, typer.Option(help="By default vllm on a GPU, and else torch, on the CPU.")
     ] = None,
+    samples: Annotated[int, typer.Option(min=1, max=1024, help="Answers to each problem, for pass@k and a vote.")] = 1,
+    temperature: Annotated[float | None, typer.Option(min=0, max=100, help="By default 0, or 1 with samples.")] = None,
+    prompt: Annotated[
+        list[str] | None,
+        typer.Option(help="verl, boxed, examples, all, or a template with {question}. Repeat it to compare."),
+    ] = None,
+    question_column: Annotated[str, typer.Option(help="For a file or a hub data set.")] = "question",
+    answer_column: Annotated[str, typer.Option(help="Likewise.")] = "answer",
+    svamp: Svamp = None,
 ) -> None:
-    """Generate greedy answers and score them, outside training. The same command continues an interrupted one."""
+    """Generate answers and score them, outside training. The same command continues an interrupted one."""
     from klrepro.evaluate.command import describe_evaluation, evaluate_model
     from klrepro.models.prepare import quiet_hub
 
     quiet_hub(progress_bars=sys.stderr.isatty())
     problems: dict[str, Any] = {"data": data, "gsm8k": gsm8k, "split": split, "limit": limit}
     generation: dict[str, Any] = {"shots": shots, "max_tokens": max_tokens, "engine": engine}
+    problems |= {"svamp": svamp, "question_column": question_column, "answer_column": answer_column}
+    generation |= {"samples": samples, "temperature": temperature, "prompts": prompt or ()}
     found = evaluate_model(model, revision=revision, out=out, **problems, **generation)
     show(found, describe_evaluation, as_json)

@@ -1,9 +1,12 @@
 """Has a model answer problems, a batch at a time, into a file from which an interrupted call continues."""
 
 import json
+import multiprocessing
 import sys
 import time
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +14,7 @@ from typing import Any
 from klrepro.evaluate.prompts import NEXT_QUESTION, prompt_tokens
 from klrepro.generation.engines import TransformersEngine, VllmEngine, set_vllm_environment
 from klrepro.machine.hardware import Gpu
+from klrepro.machine.processes import die_with_parent
 from klrepro.models.prepare import PreparedModel
 from klrepro.models.tokenizer import load_tokenizer, stop_token_ids
 from klrepro.recipe.load import differing_keys
@@ -45,6 +49,10 @@ class Evaluation:
     vllm_on_cpu: bool = False
     dtype: str | None = None
     """For vLLM. By default it is the model's own on a GPU, and float32 on the CPU."""
+    samples: int = 1
+    temperature: float = 0.0
+    task: str | None = None
+    """A digest of what makes the prompts, unless they are a packaged task's with verl's prompt."""
 
     @property
     def engine(self) -> str:
@@ -52,8 +60,9 @@ class Evaluation:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """All that decides an answer. More problems may be asked later."""
+        """All that decides an answer. More problems, or more samples of each, may be asked later."""
         return {
+            **{key: value for key, value in (("temperature", self.temperature), ("task", self.task)) if value},
             "model": self.model.revision,
             "first_problem": self.problems[0].id,
             "examples": [example.id for example in self.examples],
@@ -64,12 +73,29 @@ class Evaluation:
 
 
 def answer_problems(evaluation: Evaluation, path: Path, report: Callable[[str], None]) -> list[Answer]:
+    """The samples of a problem share its id, and stand together."""
     with locked(path.with_name(f".{path.name}.lock"), 0, f"Another command is writing {path}."):
-        answers = {answer.id: answer for answer in _continue(path, evaluation.settings)}
-        left = [problem for problem in evaluation.problems if problem.id not in answers]
-        if left:
-            answers |= {answer.id: answer for answer in _generate(evaluation, left, path, report)}
-    return [answers[problem.id] for problem in evaluation.problems]
+        answers = _continue(path, evaluation.settings)
+        done = Counter(answer.id for answer in answers)
+        left = [(each, sample) for each in evaluation.problems for sample in range(done[each.id], evaluation.samples)]
+        answers += _generate(evaluation, left, path, report) if left else []
+    by_id = defaultdict(list)
+    for answer in answers:
+        by_id[answer.id].append(answer)
+    return [answer for problem in evaluation.problems for answer in by_id[problem.id][: evaluation.samples]]
+
+
+def answer_in_a_new_process(evaluation: Evaluation, path: Path, report: Callable[[str], None]) -> list[Answer]:
+    """vLLM gives its memory back only when its process ends."""
+    pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), initializer=die_with_parent)
+    try:
+        return pool.submit(answer_problems, evaluation, path, report).result()
+    except KeyboardInterrupt:
+        for process in multiprocessing.active_children():  # or the pool would wait for all the answers
+            process.kill()
+        raise
+    finally:
+        pool.shutdown()
 
 
 def _continue(path: Path, settings: dict[str, Any]) -> list[Answer]:
@@ -84,33 +110,41 @@ def _continue(path: Path, settings: dict[str, Any]) -> list[Answer]:
     return answers_in(path, parse_lines(path, path.read_bytes().split(b"\n")[:-1]))
 
 
-def _generate(evaluation: Evaluation, left: list[Problem], path: Path, report: Callable[[str], None]) -> list[Answer]:
+def _generate(
+    evaluation: Evaluation, left: list[tuple[Problem, int]], path: Path, report: Callable[[str], None]
+) -> list[Answer]:
     folder, limit = evaluation.model.folder, evaluation.max_tokens
     gpu, with_vllm = evaluation.gpu.index if evaluation.gpu else None, evaluation.engine == VllmEngine.name
     if with_vllm:
         set_vllm_environment(gpu)  # before transformers is imported
     tokenizer = load_tokenizer(folder, needs_chat_template=False)
     stop_ids = stop_token_ids(folder, tokenizer, evaluation.stop_tokens)
-    prompts = {problem.id: prompt_tokens(tokenizer, problem, evaluation.examples) for problem in left}
+    prompts = {problem.id: prompt_tokens(tokenizer, problem, evaluation.examples) for problem in dict(left)}
     longest, context = max(map(len, prompts.values())), context_length(evaluation.model)
     if longest + limit > context:
         raise TooLongError(
             f"A prompt of {longest:,} tokens and an answer of {limit:,} exceed the model's {context:,}. "
             "Lower --shots or --max-tokens."
         )
-    report(f"{len(left):,} of {len(evaluation.problems):,} problems to answer, with {evaluation.engine}.")
+    report(f"{len(prompts):,} of {len(evaluation.problems):,} problems to answer, with {evaluation.engine}.")
     engine = (
         VllmEngine(folder, limit, stop_ids, longest, gpu, evaluation.dtype)
         if with_vllm
         else TransformersEngine(folder, limit, stop_ids)
     )
 
-    left = sorted(left, key=lambda problem: len(prompts[problem.id]))  # a batch is padded to its longest prompt
+    left = sorted(left, key=lambda each: len(prompts[each[0].id]))  # a batch is padded to its longest prompt
     answers: list[Answer] = []
     began = reported = time.monotonic()
     for start in range(0, len(left), engine.batch_size):
         batch = left[start : start + engine.batch_size]
-        for problem, tokens in zip(batch, engine.generate([prompts[problem.id] for problem in batch]), strict=True):
+        asked = [prompts[problem.id] for problem, _ in batch]
+        if evaluation.temperature:
+            seeds = [int(digest_of_value([problem.id, sample])[:15], 16) for problem, sample in batch]
+            completions = engine.sample(asked, seeds, evaluation.temperature)
+        else:
+            completions = engine.generate(asked)
+        for (problem, _), tokens in zip(batch, completions, strict=True):
             text, stopped = (
                 tokenizer.decode(tokens, skip_special_tokens=True),
                 len(tokens) < limit or tokens[-1] in stop_ids,

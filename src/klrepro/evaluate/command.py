@@ -1,24 +1,25 @@
 """`klrepro evaluate`."""
 
 import re
-from dataclasses import replace
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from klrepro.evaluate.answering import Evaluation, answer_problems, context_length
+from klrepro.evaluate.answering import Evaluation, answer_in_a_new_process, answer_problems, context_length
+from klrepro.evaluate.task_request import TaskRequest
+from klrepro.generation.engines import VllmEngine
 from klrepro.machine.hardware import HOW_TO_STAY_ON_THE_CPU, detect_machine
 from klrepro.machine.leases import lease_any
 from klrepro.machine.prerequisites import require_training, require_triton_toolchain, require_vllm
 from klrepro.models.prepare import prepare_model
-from klrepro.protocol.intervals import wilson_interval
 from klrepro.protocol.rules import load_protocol
+from klrepro.protocol.sampled import SampledScores, shown_passes
 from klrepro.recipe.load import RECIPES
 from klrepro.recipe.schema import MINI_MODEL, Hardware, Model, RolloutEngine
-from klrepro.record.scores import SCORES, Scored
-from klrepro.tasks.prepare import load_splits
+from klrepro.record.scores import SCORES
 from klrepro.util.errors import InputError
-from klrepro.util.numbers import percent
-from klrepro.util.terminal import say
+from klrepro.util.numbers import percent, points
+from klrepro.util.terminal import say, table
 from klrepro.util.yaml_text import read_yaml
 
 _ONE_GPU = Hardware(device="cuda", ranks=1, nodes=1, gpu_memory_gb=0, host_memory_gb=0)
@@ -36,51 +37,96 @@ def evaluate_model(
     max_tokens: int | None = None,
     out: Path | None = None,
     engine: RolloutEngine | None = None,
+    samples: int = 1,
+    temperature: float | None = None,
+    prompts: Sequence[str] = (),
+    svamp: Path | None = None,
+    question_column: str = "question",
+    answer_column: str = "answer",
 ) -> dict[str, Any]:
+    """With several `prompts` the first gives the figures, and the key `prompts` those of each."""
     require_training()
     if not name:
         raise InputError("Name a model: a hub name or a folder.")
+    temperature = float(samples > 1) if temperature is None else temperature
+    if not temperature >= 0 or (samples > 1 and not temperature):
+        raise InputError("--samples above 1 takes a --temperature above 0, or all the answers would be the same.")
     base = read_yaml(RECIPES / "base.yaml")
     model = Model(name=name, revision=revision, stop_tokens=base["model"]["stop_tokens"])
     data = data or ("generated" if name == MINI_MODEL else "gsm8k")
-    splits, machine = load_splits(data, gsm8k), detect_machine()
+    request = TaskRequest(data, split, limit, shots, gsm8k, svamp, question_column, answer_column)
+    askings, machine = request.under(prompts), detect_machine()
     gpus = [] if engine == "torch" else machine.able_gpus(_ONE_GPU)
     if machine.gpu_fault and not gpus and engine != "torch":
         raise InputError(f"{machine.gpu_fault} {HOW_TO_STAY_ON_THE_CPU}")
-    if shots > len(splits["train"]):
-        raise InputError(f"--shots can be at most {len(splits['train']):,}, the size of the training split.")
     if gpus or engine == "vllm":
         require_vllm()
     if gpus:
         require_triton_toolchain()
     prepared = prepare_model(model, say)
-    evaluation = Evaluation(
-        model=prepared,
-        problems=splits[split][:limit],
-        examples=splits["train"][:shots],
-        max_tokens=max_tokens or min(base["rollout"]["max_response_tokens"], context_length(prepared) // 2),
-        stop_tokens=model.stop_tokens,
-        gpu=None,
-        vllm_on_cpu=engine == "vllm" and not gpus,
-    )
-    label = re.sub(r"[^\w.-]", "-", model.public_name()) + "-" + evaluation.model.revision.removeprefix("sha256:")[:8]
-    stem = f"{data}-{split}-{shots}-shot-{evaluation.max_tokens}" + (f"-{engine}" if engine else "")
-    out = out or Path("results/evaluate", label, f"{stem}.jsonl")
+    max_tokens = max_tokens or min(base["rollout"]["max_response_tokens"], context_length(prepared) // 2)
+    label = re.sub(r"[^\w.-]", "-", model.public_name()) + "-" + prepared.revision.removeprefix("sha256:")[:8]
+    rows, scores, confidence = [], [], load_protocol().confidence
     with lease_any(gpus, say) as gpu:
-        evaluation = replace(evaluation, gpu=gpu)
-        scored, confidence = Scored.of(answer_problems(evaluation, out, say)), load_protocol().confidence
-    intervals = {
-        f"{score}_interval": wilson_interval(getattr(scored, score).sum(), len(scored.strict), confidence)
-        for score in SCORES
-    }
-    about = {"model": model.public_name(), "dataset": data, "split": split, "shots": shots, "engine": evaluation.engine}
-    return about | scored.shares() | intervals | {"file": str(out)}
+        for number, asking in enumerate(askings, 1):
+            evaluation = Evaluation(
+                model=prepared,
+                problems=asking.problems,
+                examples=asking.examples,
+                max_tokens=max_tokens,
+                stop_tokens=model.stop_tokens,
+                gpu=gpu,
+                vllm_on_cpu=engine == "vllm" and not gpus,
+                samples=samples,
+                temperature=temperature,
+                task=asking.digest,
+            )
+            parts = (asking.task, split, f"{len(asking.examples)}-shot", max_tokens, engine, asking.digest)
+            stem = "-".join(map(str, filter(None, (*parts, temperature and f"t{temperature:g}"))))
+            path = out or Path("results/evaluate", label, f"{stem}.jsonl")
+            path = path.with_stem(f"{path.stem}-{number}") if out and number > 1 else path
+            is_apart = evaluation.engine == VllmEngine.name and len(askings) > 1
+            answers = (answer_in_a_new_process if is_apart else answer_problems)(evaluation, path, say)
+            scores.append(SampledScores.of(answers))
+            about = {"model": model.public_name(), "dataset": asking.task, "split": split, "prompt": asking.prompt}
+            about |= {"shots": len(asking.examples), "engine": evaluation.engine, "temperature": temperature}
+            rows.append(about | scores[-1].figures(confidence) | {"file": str(path)})
+    if len(rows) == 1:
+        return rows[0]
+    spread = {score: max(row[score] for row in rows) - min(row[score] for row in rows) for score in SCORES}
+    moved = [row | {"change": each.change_from(scores[0], confidence)} for row, each in zip(rows, scores, strict=True)]
+    return rows[0] | {"prompts": moved, "prompt_spread": spread}
 
 
 def describe_evaluation(found: dict[str, Any]) -> str:
+    if "prompts" in found:
+        return _describe_prompts(found)
     scores = ", ".join(f"{score} {percent(found[score], found[f'{score}_interval'])}" for score in SCORES)
+    lines = [f"{_subject(found)}, {found['shots']}-shot: {scores}"]
+    for score, prefix in zip(SCORES, ("", "lenient_"), strict=True) if "pass_at" in found else ():
+        passes = ", ".join(f"pass@{k} {share:.1%}" for k, share in shown_passes(found[f"{prefix}pass_at"]).items())
+        lines.append(f"{score}: {passes}, majority vote {found[f'{prefix}majority_vote']:.1%}")
+    shares = f"In format {found['format_rate']:.1%}, truncated {found['truncated']:.1%}."
+    return "\n".join([*lines, f"{shares} The answers are in {found['file']}"])
+
+
+def _subject(found: dict[str, Any]) -> str:
+    sampled = (
+        f", {found['samples']} of each at temperature {found['temperature']:g}" if found.get("temperature") else ""
+    )
+    return f"{found['model']} on {found['n']:,} {found['dataset']} {found['split']} problems{sampled}"
+
+
+def _describe_prompts(found: dict[str, Any]) -> str:
+    def cell(row: dict[str, Any], score: str) -> str:
+        change = row["change"][score]
+        moved = f", by {points(change['difference'], change['interval'])}" * (row is not found["prompts"][0])
+        return f"{score} {percent(row[score], row[f'{score}_interval'])}{moved}"
+
+    rows = [[row["prompt"], *(cell(row, score) for score in SCORES), row["file"]] for row in found["prompts"]]
+    spread = " and ".join(f"the {score} score by {100 * each:.1f}" for score, each in found["prompt_spread"].items())
     return (
-        f"{found['model']} on {found['n']:,} {found['dataset']} {found['split']} problems, "
-        f"{found['shots']}-shot: {scores}\n"
-        f"In format {found['format_rate']:.1%}, truncated {found['truncated']:.1%}. The answers are in {found['file']}"
+        f"{_subject(found)}. Changes are in points from the first row, paired by problem.\n"
+        f"{table(('Prompt', 'Strict', 'Lenient', 'Answers'), rows)}\n"
+        f"The prompt alone moves {spread} points. Strict counts only an answer after '#### '."
     )

@@ -1,76 +1,138 @@
-"""The workflow's two uses of evaluation: the starting model with examples, and each exported actor again."""
+"""A study's evaluations outside training, of its starting model and its exports: greedy, sampled and on SVAMP."""
 
 import contextlib
-import multiprocessing
 from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 
-from klrepro.evaluate.answering import Evaluation, TooLongError, answer_problems
+from klrepro.evaluate.answering import Evaluation, TooLongError, answer_in_a_new_process, answer_problems
 from klrepro.generation.engines import VllmEngine
 from klrepro.machine.hardware import Gpu, detect_machine
 from klrepro.machine.leases import lease_any
-from klrepro.machine.processes import die_with_parent
 from klrepro.models.prepare import PreparedModel
 from klrepro.plan.runs import Plan, Run, data_folder
 from klrepro.recipe.schema import Running
 from klrepro.record.answers import Answer
-from klrepro.record.evaluations import BASELINE, Note, StoredEvaluation, export_name
+from klrepro.record.evaluations import (
+    BASELINE,
+    SAMPLED,
+    START,
+    TRANSFER,
+    Note,
+    StoredEvaluation,
+    export_name,
+    further_name,
+)
 from klrepro.record.scratch import Scratch
 from klrepro.record.store import RunRecord
 from klrepro.record.study_model import prepare_study_model
 from klrepro.tasks.problems import Problem, read_splits
+from klrepro.tasks.prompts import asked_with
+from klrepro.tasks.svamp import load_svamp
 from klrepro.util.digests import digest_of_value
+from klrepro.util.errors import InputError
 from klrepro.util.paths import Folders
 from klrepro.util.terminal import say, teller
 
 MAX_BASELINE_SHOTS = Running.model_fields["baseline_shots"].default
+_TEMPERATURE = 1.0  # as in training
 
 
 def evaluate_study(plan: Plan, folders: Folders) -> None:
     """Does only what has not been done."""
-    _evaluate_baseline(plan, folders)
-    for run in plan.runs:
-        reevaluate_export(plan, run, folders)
-
-
-def _evaluate_baseline(plan: Plan, folders: Folders) -> None:
     run, results = plan.runs[0], folders.results / plan.folder
     start_id = RunRecord(plan.record_folder(run, folders)).read_manifest().start_id
-    stored = StoredEvaluation(results, BASELINE)
-    if stored.is_of(start_id) or not run.recipe.running.baseline_shots:
-        return
-    label, model = "few-shot baseline", prepare_study_model(run.recipe.model, results, say)
-    for shots in range(run.recipe.running.baseline_shots, 0, -1):
-        with contextlib.suppress(TooLongError):
-            return _evaluate(label, run, model, shots, stored, (start_id, 0), folders.scratch / plan.folder)
-    teller(label)("not evaluated: no example fits the model's context.")
+    model = cache(lambda: prepare_study_model(run.recipe.model, results, say))
+    start = _Subject("starting model", run, model, START, start_id, 0, results, folders.scratch / plan.folder)
+    _evaluate_baseline(start)
+    exports = [export for run in plan.runs if (export := _export_of(plan, run, folders))]
+    for export in exports:
+        export.evaluate(export.name)
+    svamp = _transfer_problems(run, folders)
+    for subject in (start, *exports):
+        if samples := run.recipe.running.samples:
+            subject.evaluate(further_name(SAMPLED, subject.name), "sampled", samples=samples)
+        if svamp:
+            subject.evaluate(further_name(TRANSFER, subject.name), "on SVAMP", transfer=svamp)
 
 
 def reevaluate_export(plan: Plan, run: Run, folders: Folders) -> None:
+    if export := _export_of(plan, run, folders):
+        export.evaluate(export.name)
+
+
+@dataclass(frozen=True)
+class _Subject:
+    """The starting model, or an exported actor."""
+
+    label: str
+    run: Run
+    model: Callable[[], PreparedModel]
+    name: str
+    id: str
+    epoch: int
+    results: Path
+    scratch: Path
+
+    def evaluate(
+        self, name: str, how: str = "", shots: int | None = None, samples: int = 0, transfer: Sequence[Problem] = ()
+    ) -> None:
+        stored, tell = StoredEvaluation(self.results, name), teller(f"{self.label} {how}".rstrip())
+        if stored.is_of(self.id) and stored.read_note().samples >= samples:
+            return
+        recipe = self.run.recipe
+        splits = read_splits(data_folder(recipe.data))
+        examples = [*splits["train"][0].examples, *splits["train"]][: recipe.data.shots if shots is None else shots]
+        with lease_any(detect_machine().able_gpus(recipe.hardware), tell) as gpu:
+            evaluation = as_in_training(self.run, self.model(), transfer or splits["test"], examples, gpu)
+            evaluation = replace(evaluation, samples=samples or 1, temperature=_TEMPERATURE * bool(samples))
+            answers = answer_in_study(evaluation, self.scratch, tell)
+        note = Note(
+            of=self.id,
+            epoch=self.epoch,
+            shots=len(examples),
+            engine=evaluation.engine,
+            samples=evaluation.samples,
+            temperature=evaluation.temperature,
+            task=TRANSFER if transfer else None,
+        )
+        stored.write(note, answers)
+
+
+def _evaluate_baseline(start: _Subject) -> None:
+    if most := start.run.recipe.running.baseline_shots:
+        for shots in range(most, 0, -1):
+            with contextlib.suppress(TooLongError):
+                return replace(start, label="few-shot baseline").evaluate(BASELINE, shots=shots)
+        teller("few-shot baseline")("not evaluated: no example fits the model's context.")
+
+
+def _export_of(plan: Plan, run: Run, folders: Folders) -> _Subject | None:
     results, label = folders.results / plan.folder, f"export of {run.arm} seed {run.seed}"
-    record = RunRecord(plan.record_folder(run, folders))
-    stored = StoredEvaluation(results, export_name(run.arm, run.seed))
+    record, name = RunRecord(plan.record_folder(run, folders)), export_name(run.arm, run.seed)
     run_id, history = record.read_manifest().run_id, record.history()
     scratch, export = Scratch(plan.scratch_folder(run, folders) / run_id), history.last("export")
     epochs = [event["epoch"] for event in history.of("evaluation") if export and event["step"] == export["step"]]
-    if stored.is_of(run_id) or run.recipe.eval_only:
-        return
-    if not (epochs and export and export["finite"] and scratch.export.exists()):
-        return teller(label)(f"not evaluated again: {scratch.export} holds no finite weights of an evaluated epoch.")
-    model = PreparedModel(scratch.export, run_id)
-    _evaluate(label, run, model, run.recipe.data.shots, stored, (run_id, epochs[0]), scratch.folder)
+    if epochs and export and export["finite"] and scratch.export.exists():
+        model = PreparedModel(scratch.export, run_id)
+        return _Subject(label, run, lambda: model, name, run_id, epochs[0], results, scratch.folder)
+    if not (run.recipe.eval_only or StoredEvaluation(results, name).is_of(run_id)):
+        teller(label)(f"not evaluated again: {scratch.export} holds no finite weights of an evaluated epoch.")
+    return None
 
 
-def _evaluate(
-    label: str, run: Run, model: PreparedModel, shots: int, stored: StoredEvaluation, of: tuple[str, int], scratch: Path
-) -> None:
-    splits, tell = read_splits(data_folder(run.recipe.data)), teller(label)
-    examples = [*splits["train"][0].examples, *splits["train"]][:shots]
-    with lease_any(detect_machine().able_gpus(run.recipe.hardware), tell) as gpu:
-        evaluation = as_in_training(run, model, splits["test"], examples, gpu)
-        answers = answer_in_study(evaluation, scratch, tell)
-    stored.write(Note(of=of[0], epoch=of[1], shots=len(evaluation.examples), engine=evaluation.engine), answers)
+def _transfer_problems(run: Run, folders: Folders) -> list[Problem]:
+    """A second test set that is out of reach is no reason to withhold a study's report."""
+    data = run.recipe.data
+    if not (run.recipe.running.transfer and data.name == "gsm8k"):
+        return []
+    try:
+        # Whoever gave GSM8K from a folder is not sent to the network for this.
+        return [asked_with(data.prompt, each) for each in load_svamp(folders.svamp or folders.gsm8k)[: data.test]]
+    except InputError as error:
+        teller("SVAMP")(f"not evaluated. {error}\nTo add it later, pass svamp=DIR and Snakemake's --forcerun evaluate.")
+        return []
 
 
 def as_in_training(
@@ -85,23 +147,11 @@ def as_in_training(
         gpu=gpu,
         vllm_on_cpu=run.recipe.rollout_engine == "vllm" and not gpu,
         dtype=run.recipe.dtype,
+        task=data_folder(run.recipe.data).name if run.recipe.data.source or run.recipe.data.prompt != "verl" else None,
     )
 
 
 def answer_in_study(evaluation: Evaluation, scratch: Path, tell: Callable[[str], None]) -> list[Answer]:
     progress = scratch / "evaluations" / f"{digest_of_value([evaluation.settings, evaluation.dtype])[:12]}.jsonl"
-    answer = _answer_in_a_new_process if evaluation.engine == VllmEngine.name else answer_problems
+    answer = answer_in_a_new_process if evaluation.engine == VllmEngine.name else answer_problems
     return answer(evaluation, progress, tell)
-
-
-def _answer_in_a_new_process(evaluation: Evaluation, progress: Path, tell: Callable[[str], None]) -> list[Answer]:
-    """vLLM gives its memory back only when its process ends."""
-    pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), initializer=die_with_parent)
-    try:
-        return pool.submit(answer_problems, evaluation, progress, tell).result()
-    except KeyboardInterrupt:
-        for process in multiprocessing.active_children():  # or the pool would wait for all the answers
-            process.kill()
-        raise
-    finally:
-        pool.shutdown()

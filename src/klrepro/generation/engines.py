@@ -1,8 +1,11 @@
-"""Greedy generation: by vLLM, or on the CPU by our own decoder. Both return tokens, with the stop token last."""
+"""Generation: by vLLM, or on the CPU by our own decoder. Both return tokens, with the stop token last."""
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from klrepro.generation.vllm_on_cpu import cpu_variables
 from klrepro.machine.hardware import detect_machine
@@ -49,6 +52,12 @@ class TransformersEngine:
 
         return [completion.token_ids for completion in decode(self._model, prompts, self._sampling)]
 
+    def sample(self, prompts: Sequence[Tokens], seeds: Sequence[int], temperature: float) -> list[Tokens]:
+        from klrepro.generation.decoding import decode
+
+        sampling = replace(self._sampling, temperature=temperature)
+        return [each.token_ids for each in decode(self._model, prompts, sampling, [[seed] for seed in seeds])]
+
 
 def set_vllm_environment(gpu: str | None) -> None:
     """CUDA reads its cards once, at the first call that any library makes."""
@@ -85,8 +94,14 @@ class VllmEngine:
             )
         except Exception as error:  # vLLM raises whatever its loaders do
             raise KlreproError(f"vLLM could not start. {brief(error)}") from error
-        self._sampling = vllm.SamplingParams(temperature=0, max_tokens=max_tokens, stop_token_ids=list(stop_ids))
+        self._sampling = partial(vllm.SamplingParams, max_tokens=max_tokens, stop_token_ids=list(stop_ids))
 
     def generate(self, prompts: Sequence[Tokens]) -> list[Tokens]:
-        requests = self._model.generate([{"prompt_token_ids": ids} for ids in prompts], self._sampling, use_tqdm=False)
+        return self._complete(prompts, self._sampling(temperature=0))
+
+    def sample(self, prompts: Sequence[Tokens], seeds: Sequence[int], temperature: float) -> list[Tokens]:
+        return self._complete(prompts, [self._sampling(temperature=temperature, seed=seed) for seed in seeds])
+
+    def _complete(self, prompts: Sequence[Tokens], sampling: Any) -> list[Tokens]:
+        requests = self._model.generate([{"prompt_token_ids": ids} for ids in prompts], sampling, use_tqdm=False)
         return [list(request.outputs[0].token_ids) for request in requests]

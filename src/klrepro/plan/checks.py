@@ -97,7 +97,9 @@ def _check_sizes(recipe: Recipe, verl: VerlConfig) -> None:
             _require_divides("hardware.nodes", recipe.hardware.nodes, _ranks_name(recipe, role), ranks)
             _require_divides(_ranks_name(recipe, role), ranks, f"the sequences in {name}", size * rollout["n"])
     if verl["algorithm"].get("filter_groups", {}).get("enable") and rollout["n"] < 2:
-        raise InputError("The group filter compares the samples of a prompt, so it needs two or more. Use the arm dapo.")
+        raise InputError(
+            "The group filter compares the samples of a prompt, so it needs two or more. Use the arm dapo."
+        )
     if actor["use_dynamic_bsz"] != rollout["log_prob_use_dynamic_bsz"]:
         raise InputError(f"verl.{ROLLOUT}.log_prob_use_dynamic_bsz must follow verl.{ACTOR}.use_dynamic_bsz. Set that.")
     if not actor["use_dynamic_bsz"]:

@@ -74,7 +74,17 @@ def _find_obstacle(plan: Plan, claim: str, protocol: Protocol) -> str | None:
     gpus = plan.recipe.hardware.ranks * (plan.recipe.hardware.device == "cuda")
     model = plan.recipe.model.public_name()
     setups = [
-        Setup(plan.study, plan.base, arm, model, run.recipe, run.changes, gpus, recorded_prompt(run.recipe.data.prompt), None)
+        Setup(
+            plan.study,
+            plan.base,
+            arm,
+            model,
+            run.recipe,
+            run.changes,
+            gpus,
+            recorded_prompt(run.recipe.data.prompt),
+            None,
+        )
         for arm, run in one_of_each_arm(plan.runs).items()
     ]
     return find_obstacle(setups, protocol.scope_of(claim, plan.study), protocol)

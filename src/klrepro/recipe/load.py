@@ -155,7 +155,9 @@ def _name_of_arm(given: str, start: Path, folder: Path) -> str:
         return given
     path = start / user_path(given)
     if path.resolve() not in [each.resolve() for each in _own_arms(path.stem, folder)]:
-        raise InputError(f"The arm {given} must be a file with a plain name in {folder.absolute()} or its arms/ folder.")
+        raise InputError(
+            f"The arm {given} must be a file with a plain name in {folder.absolute()} or its arms/ folder."
+        )
     return path.stem
 
 

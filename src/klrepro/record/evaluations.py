@@ -14,10 +14,17 @@ from klrepro.util.errors import KlreproError
 from klrepro.util.files import write_json
 
 BASELINE = "few-shot"
+START = "start"
+SAMPLED, TRANSFER = "sampled", "svamp"
 
 
 def export_name(arm: str, seed: int | str) -> str:
     return f"{arm}-seed-{seed}"
+
+
+def further_name(kind: str, of: str) -> str:
+    """`kind` is SAMPLED or TRANSFER, and `of` is START or an export's name."""
+    return f"{of}-{kind}"
 
 
 class Note(BaseModel):
@@ -27,6 +34,11 @@ class Note(BaseModel):
     epoch: int
     shots: int
     engine: str
+    samples: int = 1
+    """Of each problem. They share its id."""
+    temperature: float = 0.0
+    task: str | None = None
+    """The packaged task whose test problems were asked, if they are not the study's own."""
     sha256: str = ""
     """Of the answers' file."""
 

@@ -21,7 +21,9 @@ async def call_own_reward(file: Path, name: str, offered: Mapping[str, Any]) -> 
         result = function(**{key: offered[key] for key in wanted})
         result = await result if inspect.isawaitable(result) else result
     except (Exception, SystemExit) as error:
-        raise InputError(f"The reward {file}:{name} failed on {offered['output'][-200:]!r} ({brief(error)}).") from error
+        raise InputError(
+            f"The reward {file}:{name} failed on {offered['output'][-200:]!r} ({brief(error)})."
+        ) from error
     score = result.get("score") if isinstance(result, Mapping) else result
     score = score.item() if getattr(score, "shape", None) == () else score  # type: ignore[union-attr]
     if not (isinstance(score, Real) and math.isfinite(score)):

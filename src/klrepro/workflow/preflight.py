@@ -177,7 +177,8 @@ def _check_earlier_runs(workflow: Workflow, request: Request) -> None:
         arms = [old.arm, *(arm for arm, _ in planned)]  # a setting may have its effect only in one of the others
         same_run = request.settings | {"arms": arms, "first_seed": old.seed, "seeds": 1}
         run = (
-            planned.get((old.arm, old.seed)) or one_of_each_arm(make_plan(workflow.config["study"], same_run).runs)[old.arm]
+            planned.get((old.arm, old.seed))
+            or one_of_each_arm(make_plan(workflow.config["study"], same_run).runs)[old.arm]
         )
         check_same_recipe(record, run)
 

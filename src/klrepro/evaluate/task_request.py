@@ -1,0 +1,101 @@
+"""From `evaluate`'s options to the problems that are asked, under each prompt."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from klrepro.recipe.load import RECIPES, is_yaml_path, load_recipe, load_study, validate
+from klrepro.recipe.own_files import identified, public_data
+from klrepro.recipe.schema import HUB, PACKAGED_TASKS, Data
+from klrepro.tasks.own import numbered, own_splits, read_own
+from klrepro.tasks.prepare import check_task, load_splits, rows_left_out
+from klrepro.tasks.problems import Problem, Splits
+from klrepro.tasks.prompts import PROMPTS, asked_with
+from klrepro.tasks.svamp import load_svamp
+from klrepro.util.digests import digest_of_value
+from klrepro.util.errors import InputError, unknown_name
+from klrepro.util.paths import user_path
+from klrepro.util.terminal import say
+from klrepro.util.yaml_text import read_yaml
+
+_WITH_EXAMPLES, _USUAL_SHOTS = "examples", 4
+
+
+@dataclass(frozen=True)
+class Asking:
+    task: str
+    prompt: str
+    problems: Sequence[Problem]
+    examples: Sequence[Problem]
+    digest: str | None
+    """None for a packaged task with verl's prompt."""
+
+
+@dataclass(frozen=True)
+class TaskRequest:
+    data: str
+    split: str
+    limit: int | None
+    shots: int
+    gsm8k: Path | None
+    svamp: Path | None
+    question_column: str
+    answer_column: str
+
+    def under(self, prompts: Sequence[str]) -> list[Asking]:
+        data = self._data()
+        for note in rows_left_out(data, offline=False):
+            say(note)
+        names = [name for given in prompts for name in ([*PROMPTS, _WITH_EXAMPLES] if given == "all" else [given])]
+        # Beside the prompt 'examples', --shots says how many that one has, and the others have none.
+        many = self.shots or _USUAL_SHOTS
+        others = 0 if _WITH_EXAMPLES in names else self.shots or data.shots
+        held_back = many if _WITH_EXAMPLES in names else others
+        return [
+            self._ask(data, name, data.prompt, many, held_back)
+            if name == _WITH_EXAMPLES
+            else self._ask(data, name, name, others, held_back)
+            for name in dict.fromkeys(names or [data.prompt])
+        ]
+
+    def _data(self) -> Data:
+        if is_yaml_path(self.data):
+            study = load_study(self.data, {})
+            check_task(data := load_recipe(study, study.arms[0], {}).data)
+            return data
+        values = read_yaml(RECIPES / "base.yaml")["data"]
+        if self.data in PACKAGED_TASKS:
+            return validate(Data, values | {"name": self.data}, "--data")
+        if not (self.data.startswith(HUB) or user_path(self.data).exists()):
+            raise InputError(f"{unknown_name('--data', self.data, PACKAGED_TASKS)} It is no file either.")
+        source = self.data if self.data.startswith(HUB) else str(user_path(self.data))
+        columns = {"question_column": self.question_column, "answer_column": self.answer_column}
+        return identified(validate(Data, values | columns | {"source": source}, "--data"))
+
+    def _ask(self, data: Data, name: str, prompt: str, shots: int, held_back: int) -> Asking:
+        data = data.model_copy(update={"prompt": prompt})
+        splits = self._splits(data, held_back)
+        if shots > len(splits["train"]):
+            raise InputError(f"--shots can be at most {len(splits['train']):,}, the size of the training split.")
+        problems = splits.get(self.split, [])[: getattr(data, self.split) if is_yaml_path(self.data) else None]
+        if not problems:
+            raise InputError(f"{self.data} has no {self.split} problems{', besides the examples' * bool(held_back)}.")
+        is_usual = not data.source and prompt == "verl"
+        digest = None if is_usual else digest_of_value(public_data(data).model_dump())[:8]
+        return Asking(data.name, name, problems[: self.limit], splits["train"][:shots], digest)
+
+    def _splits(self, data: Data, held_back: int) -> Splits:
+        if data.source and is_yaml_path(self.data):
+            return own_splits(data)
+        if data.source:  # a file alone is all test problems, but for those that serve as examples
+            found = read_own(data)
+            train, test = numbered(found.training, f"{data.name}-test"), found.test
+            if test is None:
+                return {"train": train[:held_back], "test": train[held_back:]}
+            return {"train": numbered(train, f"{data.name}-train"), "test": numbered(test, f"{data.name}-test")}
+        if data.name == "svamp":
+            splits = {"test": load_svamp(self.svamp)}
+            splits["train"] = load_splits("gsm8k", self.gsm8k)["train"] if held_back else []
+        else:
+            splits = load_splits(data.name, self.gsm8k)
+        return {split: [asked_with(data.prompt, each) for each in problems] for split, problems in splits.items()}

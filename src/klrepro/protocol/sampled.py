@@ -1,0 +1,63 @@
+"""Scores with any number of answers to each problem. Intervals are over problems, and never over samples."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from klrepro.protocol.intervals import paired_interval, wilson_interval
+from klrepro.record.answers import Answer
+from klrepro.record.scores import SCORES, Score, Scored
+from klrepro.tasks.lenient import lenient_answer
+from klrepro.tasks.sampling import majority_vote, pass_at
+from klrepro.tasks.strict import strict_answer
+
+_READERS = {"strict": strict_answer, "lenient": lenient_answer}
+
+
+@dataclass(frozen=True)
+class SampledScores:
+    scored: Scored
+    samples: int
+    votes: dict[Score, float]
+
+    @classmethod
+    def of(cls, answers: Sequence[Answer]) -> "SampledScores":
+        """Each problem has as many as the others."""
+        answers = sorted(answers, key=lambda answer: answer.id)
+        scored, samples, votes = Scored.of(answers), len(answers) // len({answer.id for answer in answers}), {}
+        for score in SCORES if samples > 1 else ():
+            said = [_READERS[score](answer.output) for answer in answers]
+            pairs = list(zip(said, getattr(scored, score).tolist(), strict=True))
+            votes[score] = majority_vote([pairs[start : start + samples] for start in range(0, len(pairs), samples)])
+        return cls(scored, samples, votes)
+
+    def flags(self, score: Score) -> np.ndarray:
+        """A row for each problem."""
+        return getattr(self.scored, score).reshape(-1, self.samples)
+
+    def figures(self, confidence: float) -> dict[str, Any]:
+        found: dict[str, Any] = self.scored.shares() | {"n": len(self.flags("strict")), "samples": self.samples}
+        for score, prefix in zip(SCORES, ("", "lenient_"), strict=True):
+            # A share of samples varies no more than a flag with its mean does, so this errs on the wide side.
+            found[f"{score}_interval"] = wilson_interval(self.flags(score).mean(1).sum(), found["n"], confidence)
+            if self.samples > 1:
+                found[f"{prefix}pass_at"] = pass_at(self.flags(score).tolist())
+                found[f"{prefix}majority_vote"] = self.votes[score]
+        return found
+
+    def change_from(self, before: "SampledScores", confidence: float) -> dict[Score, dict[str, Any]]:
+        changes = {score: self.flags(score).mean(1) - before.flags(score).mean(1) for score in SCORES}
+        return {
+            score: {
+                "difference": float(each.mean()),
+                "interval": paired_interval(each.clip(min=0).sum(), (-each).clip(min=0).sum(), len(each), confidence),
+            }
+            for score, each in changes.items()
+        }
+
+
+def shown_passes(passes: Mapping[str, float]) -> dict[str, float]:
+    """The powers of two, and the last."""
+    return {k: share for k, share in passes.items() if int(k).bit_count() == 1 or int(k) == len(passes)}
