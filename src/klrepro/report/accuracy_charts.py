@@ -11,6 +11,7 @@ from klrepro.analysis.verdicts import why_out_of_scope
 from klrepro.recipe.schema import MINI_MODEL
 from klrepro.record.scores import SCORES, Score
 from klrepro.report.drawing import COLOURS, GREY, Style, count_axis, named_rows, percent_axis, say_empty, styles_for
+from klrepro.report.incidents import mark_by_epoch
 from klrepro.report.parts import Chart
 from klrepro.util.terminal import printable
 
@@ -62,6 +63,7 @@ def _by_epoch(study: Study, reference: Summary | None, score: Score, axes: Axes)
             axes.axhline(level, color="black", linewidth=0.7, linestyle=(0, (1, 2)))
             place: Style = {"xycoords": ("axes fraction", "data"), "ha": "right", "va": "bottom", "fontsize": 7}
             axes.annotate(f"claimed {100 * level:.3g}%", (1, level), **place)
+    mark_by_epoch(study, axes, lambda run: [scored.share(score) for scored in run.test])
     axes.set_title(subject(study), fontsize=7)
     count_axis(axes, "Epoch")
     percent_axis(axes, f"{score.capitalize()} test accuracy")

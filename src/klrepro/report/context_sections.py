@@ -48,9 +48,17 @@ def departures(study: Study) -> Section:
             by_arm = [f"{value} ({', '.join(arms)})" for value, arms in arms_by_value.items()]
             here = "; ".join(by_arm if len(by_arm) > 1 else arms_by_value)
             post = "not given" if entry["post"] is None else _as_typed(entry["post"])
-            rows.append([key, post, here, entry.get("why") or ""])
+            rows.append([key, post, here, _note(entry, {arm: each for arm, each in configs.items() if key in each})])
     text = "Every setting in the runs' own records that differs from the post, or that the post leaves open."
     return Section("Departures from the post", text, tables=[Table(["Setting", "The post", "Here", "Note"], rows)])
+
+
+def _note(entry: dict[str, Any], configs: dict[str, dict[str, Any]]) -> str:
+    """Only for the arms of which it is true."""
+    fitting = [arm for arm, config in configs.items() if entry.get("when", {}).items() <= config.items()]
+    if not (fitting and entry.get("why")):
+        return ""
+    return f"For {', '.join(fitting)}: " * (len(fitting) < len(configs)) + entry["why"]
 
 
 def published_figures() -> Section:

@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -22,6 +23,7 @@ _MARKERS = "os^DvPX*"
 _COLUMN_INCHES = 3.4
 _PLOT_INCHES, _LEGEND_ROW_INCHES = 2.1, 0.15
 _LEGEND_CHARACTERS = 58  # that fit in a row, counting each entry's sample of its line as 7
+_UNLABELLED = re.compile(r"|_(child|container)\d+|_no_?legend_")  # what Matplotlib calls an artist without a label
 _LOOK: dict[Any, Any] = {
     "font.size": 8,
     "legend.fontsize": 7,
@@ -92,12 +94,16 @@ def render_chart(chart: Chart, formats: Sequence[str] = ("png", "pdf")) -> dict[
 
 def _add_legend(figure: Figure, axes: Axes) -> int:
     """Returns its rows. Lines with the same label share an entry."""
-    handles, labels = axes.get_legend_handles_labels()
-    entries = dict(zip(map(printable, labels), handles, strict=True))
+    # Matplotlib's own gathering drops every label that starts with an underscore, as an arm's name may.
+    handles: list[Any] = [*axes.lines, *axes.patches, *axes.collections, *axes.containers]
+    entries = {printable(each.get_label()): each for each in handles if not _UNLABELLED.fullmatch(each.get_label())}
     if not entries:
         return 0
     columns = min(len(entries), max(1, _LEGEND_CHARACTERS // (7 + max(map(len, entries)))))
-    figure.legend(entries.values(), entries, loc="outside lower center", ncols=columns, frameon=False, columnspacing=1)
+    look: Style = {"loc": "outside lower center", "ncols": columns, "frameon": False, "columnspacing": 1}
+    legend = figure.legend(entries.values(), ["-"] * len(entries), **look)
+    for text, label in zip(legend.get_texts(), entries, strict=True):  # before 3.10, it drops them here too
+        text.set_text(label)
     return -(-len(entries) // columns)
 
 

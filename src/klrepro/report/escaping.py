@@ -1,6 +1,7 @@
 """Keeps text as text in Markdown, LaTeX and CSV."""
 
 import re
+import unicodedata
 
 from klrepro.util.terminal import printable
 
@@ -12,9 +13,12 @@ _LATEX_NAMES = {
     "~": "textasciitilde",
     "<": "textless",
     ">": "textgreater",
+    "|": "textbar",
 }
 _LATEX = {char: f"\\{char}" for char in "#$%&_{}"} | {char: f"\\{name}{{}}" for char, name in _LATEX_NAMES.items()}
 _LATEX |= {char: f"{{{char}}}" for char in "[*"}  # at the start of a row, they would belong to the \\ before it
+_LATEX_LIGATURES = re.compile(r"(?<=-)(?=-)|(?<=[!?`])(?=`)|(?<=')(?=')")
+_LATEX_ACCENTS = dict(zip("\u0300\u0301\u0302\u0303\u0308\u030a\u030c\u0327", "`'^~\"rvc", strict=True))
 
 
 def one_line(text: str) -> str:
@@ -26,7 +30,17 @@ def markdown_text(text: str) -> str:
 
 
 def latex_text(text: str) -> str:
-    return "".join(_LATEX.get(char, char) for char in one_line(text))
+    return _LATEX_LIGATURES.sub("{}", "".join(map(_latex_character, unicodedata.normalize("NFC", one_line(text)))))
+
+
+def _latex_character(char: str) -> str:
+    """pdflatex stops at a character that its fonts lack, so beyond accented letters each is given by its number."""
+    if char.isascii():
+        return _LATEX.get(char, char)
+    letter, accent = (parts := unicodedata.normalize("NFD", char))[0], parts[1:]
+    if letter.isascii() and letter.isalpha() and accent in _LATEX_ACCENTS:
+        return f"\\{_LATEX_ACCENTS[accent]}{{{letter}}}"
+    return f"(U+{ord(char):04X})"
 
 
 def csv_text(text: str) -> str:

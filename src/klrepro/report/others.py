@@ -10,7 +10,8 @@ from klrepro.evidence.findings import find_accuracy, is_qwen_7b
 from klrepro.evidence.ledger import Entry, Ledger, model_name
 from klrepro.protocol.rules import Protocol
 from klrepro.report.drawing import COLOURS, Style, count_axis, percent_axis
-from klrepro.report.parts import Chart, Section, Table
+from klrepro.report.parts import Chart, Link, Section, Table
+from klrepro.report.sources import short_link
 from klrepro.util.numbers import number
 
 OTHERS_RUNS = "Others' runs"
@@ -27,7 +28,7 @@ def others_runs(ledger: Ledger, protocol: Protocol) -> Section:
             *(text or "not stated" for text in (entry.model, entry.algorithm, entry.scorer)),
             *(number(score, ".1%") for score in (entry.start, entry.end)),
             number(entry.steps, ","),
-            f"a {entry.read_from} in {entry.source.repository}",
+            Link(f"a {entry.read_from} in {entry.source.repository}", entry.source.url),
         ]
         for entry in ledger.entries
     ]
@@ -37,7 +38,7 @@ def others_runs(ledger: Ledger, protocol: Protocol) -> Section:
 
 
 def published_scores(ledger: Ledger) -> Section:
-    rows = [[score.model, score.what, f"{100 * score.score:.3g}%", score.url] for score in ledger.scores]
+    rows = [[score.model, score.what, f"{100 * score.score:.3g}%", short_link(score.url)] for score in ledger.scores]
     text = "These GSM8K scores are other people's, under their own prompts and scoring. None was measured here."
     return Section("Published figures", text, tables=[Table(["Model", "What", "Score", "Source"], rows)])
 

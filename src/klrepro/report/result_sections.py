@@ -8,6 +8,7 @@ from klrepro.analysis.results import RunResult
 from klrepro.analysis.study import Study
 from klrepro.analysis.summary import Summary
 from klrepro.analysis.verdicts import Claim
+from klrepro.record.scores import SCORES
 from klrepro.report.accuracy_charts import by_cost, by_epoch, gains_chart
 from klrepro.report.method import describe_decoding, describe_reward, describe_sampling
 from klrepro.report.parts import Section, Table
@@ -133,21 +134,27 @@ def _comparison_row(each: Comparison) -> list[str]:
 
 
 def _runs(study: Study) -> Table:
-    header = ["Arm", "Seed", "Status", "Epoch", "Strict", "Lenient", "Strict gain", "p", "Rollbacks", "Final rate"]
+    header = ["Arm", "Seed", "Status", "Epoch", "Strict", "Lenient", "Strict gain", "p"]
+    header += [f"{change}, {score}" for score in SCORES for change in ("Fixed", "Broken")]
     rows = [_run_row(run, study) for run in study.runs]
     rows += [[arm, str(seed), "not started", *["-"] * (len(header) - 3)] for arm, seed in study.not_started]
-    caption = "Every run, at its last evaluated epoch. p is McNemar's exact test of before against after."
+    caption = (
+        "Every run, at its last evaluated epoch. p is McNemar's exact test of before against after. Fixed problems "
+        "were wrong before training and right after it, and broken ones the reverse."
+    )
     return Table(header, rows, caption)
 
 
 def _run_row(run: RunResult, study: Study) -> list[str]:
-    scores = ["-"] * 5
+    scores = ["-"] * 9
     if run.test:
-        last, gain = run.test[-1], gains([run], study.protocol.confidence).strict
+        last, both = run.test[-1], gains([run], study.protocol.confidence)
+        gain = both.strict
         scores = [f"{len(run.test) - 1} of {run.manifest.epochs}", percent(last.share("strict"))]
         scores += [percent(last.share("lenient")), points(gain.difference, gain.interval), number(gain.p, ".2g")]
+        scores += [f"{count:,.0f}" for each in (both.strict, both.lenient) for count in (each.fixed, each.broken)]
     status = run.manifest.status + ", collapsed" * run.has_collapsed(study.protocol.collapse_rule)
-    return [run.arm, str(run.manifest.seed), status, *scores, str(run.training.rollbacks), f"{run.training.final_lr:g}"]
+    return [run.arm, str(run.manifest.seed), status, *scores]
 
 
 def _reevaluations(study: Study) -> Table:

@@ -15,6 +15,7 @@ from klrepro.report.accuracy_charts import SCORE_MARKS, subject
 from klrepro.report.drawing import GREY, named_rows, say_empty
 from klrepro.report.method import describe_decoding
 from klrepro.report.parts import Chart, Section, Table
+from klrepro.report.sources import short_link
 from klrepro.util.numbers import percent, points
 
 
@@ -48,7 +49,7 @@ def start_section(study: Study, ledger: Ledger) -> Section:
             f" Of the first row's answers, {own['format_rate']:.0%} are in format and {own['truncated']:.0%} cut off."
         )
     published = (score for score in ledger.scores if score.model == model_name(study.first.model.name))
-    rows = [[score.what, f"{100 * score.score:.3g}%", score.url] for score in published]
+    rows = [[score.what, f"{100 * score.score:.3g}%", short_link(score.url)] for score in published]
     beside = Table(["What", "Score", "Source"], rows, "Published for this model, under other prompts and scoring.")
     chart = Chart("start", "Test accuracy before training, with intervals.", partial(_draw, study))
     return Section("The start", text, [chart], [start_table(study), beside])

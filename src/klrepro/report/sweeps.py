@@ -8,11 +8,13 @@ from statistics import fmean
 from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter
 
+from klrepro.analysis.collapse import CollapseRisk
 from klrepro.analysis.findings import describe_ratio
 from klrepro.analysis.results import RunResult
 from klrepro.analysis.study import Study
 from klrepro.report.accuracy_charts import arm_styles
 from klrepro.report.drawing import Style, named_rows, percent_axis, say_empty, styles_for
+from klrepro.report.names import arm_labels
 from klrepro.report.parts import Chart, Section, Table
 from klrepro.util.numbers import number
 
@@ -38,11 +40,35 @@ SATURATED = Measure("saturated_share", "Controller saturated", ".0%")
 _MEAN_KL = Measure("mean_kl", "Mean KL to the reference")
 _IDLE = Measure("gpu_idle_share", "GPUs idle", ".0%")
 _VARIANCE = Measure("kl_variance", "Variance of KL's changes")
+_LEADING_MEASURES = {"kl_target": _MEAN_KL, "overlap": _VARIANCE, "throughput": SPEED}
 
 
 def sweep_sections(study: Study) -> list[Section]:
     build = _SWEEPS.get(study.first.study)
     return [build(study)] if build else []
+
+
+def sweep_finding(study: Study) -> str:
+    """The answer to a sweep's own question, for the report's opening."""
+    if study.first.study == "collapse":
+        return " ".join(map(_collapse_finding, study.collapse))
+    measure, labels = _LEADING_MEASURES.get(study.first.study), arm_labels(study)
+    means = {arm: fmean(values) for arm, runs in study.ended.items() if measure and (values := measure.values(runs))}
+    if not measure or len(means) < 2:
+        return ""
+    low, *_, high = (f"{means[arm]:{measure.style}} ({labels[arm]})" for arm in sorted(means, key=means.__getitem__))
+    return f"{measure.label} ranged from {low} to {high}."
+
+
+def _collapse_finding(risk: CollapseRisk) -> str:
+    low, high = risk.interval
+    meaning = "is a sign that KL prevents" if low > 1 else "does not show that KL prevents"
+    if high is not None and high < 1:
+        meaning = "is a sign that KL raises the risk of"
+    return (
+        f"At learning rate {risk.lr:g}, {risk.with_kl.collapsed} of {risk.with_kl.runs} runs collapsed with KL and "
+        f"{risk.without_kl.collapsed} of {risk.without_kl.runs} without, which {meaning} collapse."
+    )
 
 
 def collapse_table(study: Study) -> Table:

@@ -13,6 +13,7 @@ from klrepro.analysis.study import Study
 from klrepro.record.history import REFERENCE_KL, Line
 from klrepro.report.accuracy_charts import arm_styles
 from klrepro.report.drawing import COLOURS, GREY, Style, count_axis, log_axis, named_rows, say_empty
+from klrepro.report.incidents import mark_by_step
 from klrepro.report.parts import Chart
 
 STAGES = {
@@ -71,6 +72,7 @@ def _curves(study: Study, axes: Axes, read: _Reading) -> bool:
 def _plain(study: Study, name: str, label: str, axes: Axes) -> None:
     if not _curves(study, axes, _metric(name)):
         say_empty(axes, "No step has been made.")
+    mark_by_step(study, axes)
     axes.set_ylabel(label)
 
 
@@ -81,7 +83,7 @@ def _kl(study: Study, axes: Axes) -> None:
         for before, line in pairwise(run.lines):
             if line.get("abandoned") and before["step"] + 1 == line["step"]:
                 axes.plot([before["step"], line["step"]], [read(before), read(line)], color=GREY, linewidth=0.6)
-        _mark_events(run, axes, read)
+        _mark_alerts(run, axes, read)
     recipes = [run.manifest.config["recipe"]["kl"] for run in study.runs]
     for target in sorted(
         {kl["target"] for kl in recipes if kl["schedule"] == "phased" and kl["placement"] == "reward"}
@@ -93,19 +95,11 @@ def _kl(study: Study, axes: Axes) -> None:
     _mark_phases(study, axes)
 
 
-def _mark_events(run: RunResult, axes: Axes, read: _Reading) -> None:
+def _mark_alerts(run: RunResult, axes: Axes, read: _Reading) -> None:
     heights = {line["step"]: read(line) for line in run.steps}
     for event in run.history.of("alert"):
         look: Style = {"color": "black", "fillstyle": "none", "markersize": 5, "markeredgewidth": 0.6}
         axes.plot(event["step"], heights.get(event["step"], math.nan), "^", label="alert", **look)
-    for kind, marker, label in (
-        ("rollback", "x", "rollback"),
-        ("fallback", "d", "to GRPO"),
-        ("stopped", "s", "stopped"),
-    ):
-        for event in run.history.of(kind):  # on the top edge, since the breach may have had no finite value
-            place: Style = {"transform": axes.get_xaxis_transform(), "clip_on": False}
-            axes.plot(event["step"], 1, marker, color="black", markersize=4, label=label, **place)
 
 
 def _mark_phases(study: Study, axes: Axes) -> None:

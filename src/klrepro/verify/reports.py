@@ -6,20 +6,19 @@ import html
 import re
 import zlib
 from collections.abc import Iterator
-from dataclasses import replace
 from html.parser import HTMLParser
 from pathlib import Path
 
 from klrepro.analysis.study import Study
 from klrepro.analysis.summary import Summary
-from klrepro.analysis.verdicts import judge_claims
 from klrepro.report.browser import answer_rows, unpack
 from klrepro.report.content import build_report
 from klrepro.report.render import HTML, as_html, text_files
 from klrepro.util.text import decode_text
 from klrepro.verify.versions import ReportVersion
 
-_BROWSER = re.compile(r"<h2>Answers</h2>\n.*</script>\n", re.DOTALL)
+_BROWSER = re.compile(r'<h2( id="browser")?>Answers</h2>\n.*</script>\n', re.DOTALL)
+_LINK_TO_THE_BROWSER = ">Answers: read the model's own<"
 _CHUNK = re.compile(r'data-arm="([^"]*)" data-seed="(\d+)" data-epoch="(\d+)">([^<]*)<')
 
 _Content = list[tuple[int, str]]
@@ -29,12 +28,11 @@ _Content = list[tuple[int, str]]
 def report_faults(
     folder: Path, study: Study, reference: Summary | None, earlier: ReportVersion | None = None
 ) -> Iterator[str]:
-    report = build_report(study, reference, list(map(earlier.claim, judge_claims(study))) if earlier else None)
+    report = (earlier.report if earlier else build_report)(study, reference)
+    files = text_files(study, report) | {HTML: as_html(report, {}, None)}
     if earlier:
-        report = replace(
-            report, sections=[each for each in report.sections if each.title not in earlier.added_sections]
-        )
-    for name, computed in (text_files(study, report) | {HTML: as_html(report, {}, None)}).items():
+        files["tables/main.tex"] = earlier.latex_table(study)
+    for name, computed in files.items():
         path = folder / name
         if not path.exists():
             yield f"{path} is missing."
@@ -42,7 +40,7 @@ def report_faults(
         stored = decode_text(path.read_bytes(), path, errors="replace").replace("\r\n", "\n")
         if name == HTML:
             yield from _browser_faults(path, stored, study)
-            stored = _BROWSER.sub("", stored)
+            stored = _BROWSER.sub("", stored).replace(_LINK_TO_THE_BROWSER, "><", 1)
         yield from _differences(path, *(_without_changes(_content(name, text), earlier) for text in (stored, computed)))
 
 
@@ -52,6 +50,11 @@ class _PageText(HTMLParser):
         self.pieces: _Content = []
         self.feed(page)
         self.close()
+
+    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
+        """Where a link leads is part of what it says."""
+        if tag == "a" and not (address := dict(attrs).get("href") or "#").startswith("#"):
+            self.pieces.append((self.getpos()[0], address))
 
     def handle_data(self, data: str) -> None:
         if data.strip() and self.cdata_elem not in ("style", "script"):

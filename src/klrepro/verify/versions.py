@@ -2,13 +2,13 @@
 
 import copy
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from klrepro.analysis.study import Study
 from klrepro.analysis.summary import Summary
 from klrepro.analysis.verdicts import Claim
-from klrepro.protocol.power import smallest_detectable
-from klrepro.report.others import OTHERS_RUNS
+from klrepro.report.parts import Report
+from klrepro.verify.first_report import detectable_before_holm, first_latex_table, first_report, without_caveats
 
 ADDED_KEYS = ("mean_reward", "mean_reference_kl", "caveats")
 
@@ -17,37 +17,32 @@ ADDED_KEYS = ("mean_reward", "mean_reference_kl", "caveats")
 class ReportVersion:
     summary: Callable[[Summary, Study], Summary]
     """From today's summary to the one that this version wrote."""
-    claim: Callable[[Claim], Claim]
+    report: Callable[[Study, Summary | None], Report]
+    latex_table: Callable[[Study], str]
     changed_sections: tuple[str, ...]
+    """These are not compared, so none may hold a result of the study."""
     changed_paragraphs: tuple[str, ...]
     """By how they begin, then and now."""
-    added_sections: tuple[str, ...] = ()
-
-
-def _without_caveats(claim: Claim) -> Claim:
-    return replace(claim, reason=claim.reason.removesuffix("".join(f" {each}" for each in claim.caveats)), caveats=[])
 
 
 def _as_first_version(summary: Summary, study: Study) -> Summary:
     old: Summary = copy.deepcopy(summary) | {"report_version": 1}
     for claim in old["claims"]:
-        claim["reason"] = _without_caveats(Claim(**claim)).reason
+        claim["reason"] = without_caveats(Claim(**claim)).reason
     for item in old["runs"] + old["claims"]:
         for key in ADDED_KEYS:
             item.pop(key, None)
-    for each in old["comparisons"]:
-        if each["smallest_detectable"] is not None:  # it was given before Holm's correction
-            rules = (study.protocol.confidence, study.protocol.power)
-            each["smallest_detectable"] = smallest_detectable(each["differences"], *rules)
+    for each, comparison in zip(old["comparisons"], study.comparisons, strict=True):
+        each["smallest_detectable"] = detectable_before_holm(comparison, study)
     return old
 
 
 EARLIER_REPORTS = {
     1: ReportVersion(
         _as_first_version,
-        _without_caveats,
-        changed_sections=("Comparison", "KL", "Published figures"),
-        added_sections=(OTHERS_RUNS,),
+        first_report,
+        first_latex_table,
+        changed_sections=("Published figures",),
         changed_paragraphs=("Greedy, ", "Sampled at ", "Arms make ", "A step ", "Strict is verl"),
     )
 }

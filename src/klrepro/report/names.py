@@ -1,0 +1,48 @@
+"""Arms, runs, models and problems, as a reader would call them."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from klrepro.analysis.results import FALLBACK_SUFFIX, RunResult
+from klrepro.analysis.study import Study
+from klrepro.recipe.schema import MINI_MODEL
+
+_NAMED_FOR_THEIR_METHOD = ("kl_ppo", "no_kl", "grpo")
+_WORDS = {"lr": "learning rate", "fsdp1": "FSDP1", "fsdp2": "FSDP2", "megatron": "Megatron"}
+
+
+def arm_labels(study: Study) -> dict[str, str]:
+    """As in 'PPO with KL, learning rate x3'. Arms that would read alike keep their own names too."""
+    labels = {run.arm: _label(run) for run in study.runs}
+    counts = Counter(labels.values())
+    return {arm: label + f" ({arm})" * (counts[label] > 1) for arm, label in labels.items()}
+
+
+def model_label(name: str) -> str:
+    return "a tiny Qwen2 (the miniature)" if name == MINI_MODEL else name.rpartition("/")[2]
+
+
+def problems_label(name: str) -> str:
+    return {"gsm8k": "GSM8K", "generated": "generated word problems"}.get(name, name)
+
+
+def run_names(runs: Iterable[tuple[str, int]]) -> str:
+    """As in 'kl_ppo seeds 1 and 2; grpo seed 1'."""
+    seeds: dict[str, list[str]] = {}
+    for arm, seed in runs:
+        seeds.setdefault(arm, []).append(str(seed))
+    return "; ".join(f"{arm} seed{'s' * (len(each) > 1)} {listed(each)}" for arm, each in seeds.items())
+
+
+def listed(items: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
+
+
+def _label(run: RunResult) -> str:
+    """The method is read from the config, since a setting can make an arm's name untrue."""
+    recipe, arm = run.manifest.config["recipe"], run.manifest.arm
+    method = recipe["algorithm"].upper()
+    method += " without KL" if recipe["kl"]["placement"] == "none" else " with KL" * (method == "PPO")
+    stem = next((stem for stem in _NAMED_FOR_THEIR_METHOD if f"{arm}_".startswith(f"{stem}_")), "")
+    variant = " ".join(_WORDS.get(word, word) for word in arm.removeprefix(stem).split("_") if word)
+    return ", ".join(filter(None, [method, variant, "then GRPO" * (run.arm == arm + FALLBACK_SUFFIX)]))

@@ -1,0 +1,23 @@
+"""Links to what a study rests on."""
+
+import re
+from urllib.parse import urlsplit
+
+from klrepro.analysis.study import Study
+from klrepro.report.parts import Link
+
+POST_URL = "https://blog.hotdry.top/posts/2025/11/30/kl-regularized-ppo-threshold-multi-gpu-verl/"
+
+
+def study_sources(study: Study) -> list[Link]:
+    model, links = study.first.model, [Link("the post", POST_URL), Link("verl", "https://github.com/volcengine/verl")]
+    if re.fullmatch(r"[0-9a-f]{40}", model.revision):  # a commit of the hub; a folder has a digest instead
+        links.append(Link(model.name, f"https://huggingface.co/{model.name}/tree/{model.revision}"))
+    return [*links, Link("GSM8K", "https://github.com/openai/grade-school-math")]
+
+
+def short_link(url: str) -> Link:
+    """Named for its site, and on a hub for its repository too."""
+    address = urlsplit(url)
+    repository = address.path.split("/")[1:3] if address.netloc in ("github.com", "huggingface.co") else []
+    return Link("/".join([address.netloc or url, *repository]), url)
