@@ -12,7 +12,7 @@ from urllib.parse import unquote
 
 KEY = "k" * 40
 SHARE_TOKEN = "a-secret-share-token"
-ENTITY = "a-team"
+ENTITY, MISSING_ENTITY = "a-team", "nobody"
 
 
 class WandbServer(ThreadingHTTPServer):
@@ -27,6 +27,10 @@ class WandbServer(ThreadingHTTPServer):
         self.trouble = {}
         """By call: what to do in place of the next answers, each an HTTP status or 'drop'."""
         self.is_down = False
+        self.refused_uploads = None
+        """A part of their names."""
+        self.deleted = {}
+        """By run id: the HTTP status that refuses it from then on."""
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def handle_error(self, request, client_address):
@@ -34,6 +38,12 @@ class WandbServer(ThreadingHTTPServer):
 
     def rows(self, run_id):
         return [row for _, row in sorted(self.history[run_id].items())]
+
+    def delete(self, run_id, status=409):
+        """W&B has answered a deleted id with 409, which the client tries again, and with 410."""
+        for kept in (self.runs, self.history, self.summaries):
+            kept.pop(run_id, None)
+        self.deleted[run_id] = status
 
     def stream(self, run_id, files):
         if history := files.get("wandb-history.jsonl"):
@@ -43,7 +53,8 @@ class WandbServer(ThreadingHTTPServer):
         return {}
 
     def answer(self, call, given):
-        project = {"id": "p", "name": "klrepro", "entityName": ENTITY, "entity": {"id": "e", "name": ENTITY}}
+        entity = given.get("entity") or given.get("entityName") or ENTITY
+        project = {"id": "p", "name": "klrepro", "entityName": entity, "entity": {"id": "e", "name": entity}}
         match call:
             case "Viewer" | "GetDefaultEntity":
                 return {"viewer": {"id": "u", "entity": ENTITY, "username": "a-user", "teams": {"edges": []}}}
@@ -145,7 +156,11 @@ _LAST_PAGE = {"__typename": "PageInfo", "endCursor": None, "hasNextPage": False}
 
 class _Handler(BaseHTTPRequestHandler):
     def do_PUT(self):
-        self.server.uploads[unquote(self.path.removeprefix("/upload/"))] = self._body()
+        name, body = unquote(self.path.removeprefix("/upload/")), self._body()
+        if self.server.refused_uploads and self.server.refused_uploads in name:
+            return self._send(400, {})
+        self.server.calls.append("upload")
+        self.server.uploads[name] = body
         self._send(200, {})
 
     def do_POST(self):
@@ -159,6 +174,11 @@ class _Handler(BaseHTTPRequestHandler):
             self._send(401, {"errors": [{"message": "user is not logged in"}]})
         elif trouble:
             self._send(trouble, {"errors": [{"message": "not now"}]})
+        elif call == "UpsertBucket" and request["variables"].get("entity") == MISSING_ENTITY:
+            self._send(404, {"errors": [{"message": f"entity {MISSING_ENTITY} not found during upsertBucket"}]})
+        elif call == "UpsertBucket" and (id := request["variables"].get("name")) in server.deleted:
+            message = f"run {id} was previously created and deleted; try a new run id"
+            self._send(server.deleted[id], {"errors": [{"message": message}]})
         elif call == "file_stream":
             self._send(200, server.stream(self.path.split("/")[-2], request.get("files", {})))
         else:

@@ -11,7 +11,7 @@ from klrepro.util.terminal import printable
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Gsm8k = Annotated[Path | None, typer.Option(metavar="DIR", help="A folder with GSM8K's files, in place of the hub.")]
-Entity = Annotated[str | None, typer.Option(help="The W&B user or team. By default, the login's own.")]
+Entity = Annotated[str | None, typer.Option(help="The W&B user or team. By default WANDB_ENTITY, or the login's.")]
 Project = Annotated[str, typer.Option(help="The W&B project.")]
 
 

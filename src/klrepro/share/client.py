@@ -8,26 +8,34 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from klrepro.util.errors import InputError
+from klrepro.util.errors import InputError, KlreproError
 
 HOW_TO_LOG_IN = "Log in with `wandb login` (in a checkout, `./run wandb login`), or set WANDB_API_KEY."
 
-_PATIENCE_SECONDS = 60
+# The client tries a deleted run's id until its time is up, and only then says why. So the first tries are short.
+_PATIENCE_SECONDS = (3, 12, 45)
+_MAX_IDS = 20
+_DELETED = "previously created and deleted"  # not the 409 alone, which also means that a slow write is under way
+_TIMED_OUT = re.compile("timed out|deadline exceeded", re.IGNORECASE)
 _UPLOAD_SECONDS = 600
-_LOST_UPLOAD = re.compile(r'(?:filestream: fatal error|failed to log artifact)[^"]{0,80}')
+_LOST_UPLOAD = re.compile(
+    r'(?:filestream: fatal error|failed to log artifact|CreateRunFiles returned error)[^"{]{0,80}'
+    r'|file transfer: upload: [^"{]{0,80}(?=.*\{FileKind: 3,)'  # a table or a picture: these get no second try
+)
 _FORBIDDEN_IN_NAMES = "/\\#?%:"
 
 
 @dataclass(frozen=True)
 class Target:
     entity: str | None = None
-    """None is the login's default."""
+    """None is `configured_entity()`, or else the login's default."""
     project: str = "klrepro"
 
     def __post_init__(self) -> None:
         for kind, name in (("entity", self.entity), ("project", self.project)):
             if name is not None and (not name.strip() or len(name) > 128 or set(name) & set(_FORBIDDEN_IN_NAMES)):
-                raise InputError(f"A W&B {kind} has 1 to 128 characters, and none of {' '.join(_FORBIDDEN_IN_NAMES)}")
+                rule = f"A W&B {kind} has 1 to 128 characters, and none of {' '.join(_FORBIDDEN_IN_NAMES)}"
+                raise InputError(f"{name[:40]!r} cannot be used. {rule}")
 
 
 def import_wandb(folder: Path | None = None) -> Any:
@@ -46,6 +54,11 @@ def import_wandb(folder: Path | None = None) -> Any:
 def mode() -> str:
     """'online', unless the user chose otherwise by WANDB_MODE or `wandb offline`."""
     return _settings().mode
+
+
+def configured_entity() -> str | None:
+    """From WANDB_ENTITY or `wandb init`. A run obeys these by itself, but the client's API does not."""
+    return _settings().entity or None
 
 
 def has_login() -> bool:
@@ -73,7 +86,35 @@ def require_login() -> None:
 @contextlib.contextmanager
 def open_run(target: Target, id: str, **about: Any) -> Iterator[Any]:
     """The run with this id, continued if the server has it. The client's own `with` would print a traceback."""
+    run = _first_not_deleted(target, id, about)
+    exit_code, log = 1, Path(run.settings.log_internal)
+    try:
+        yield run
+        exit_code = 0
+    finally:
+        run.finish(exit_code)
+    # When it gives an upload up, the client says so only in its log.
+    if log.exists() and (lost := _LOST_UPLOAD.search(log.read_text(errors="replace"))):
+        raise ConnectionError(lost[0])
+
+
+def _first_not_deleted(target: Target, id: str, about: dict[str, Any]) -> Any:
+    """W&B never takes a deleted run's id again. ID-2, ID-3 ... follow it, so that every clone finds the same run."""
     wandb = import_wandb()
+    for number in range(1, _MAX_IDS + 1):
+        for patience in _PATIENCE_SECONDS:
+            try:
+                return _init(wandb, target, id + f"-{number}" * (number > 1), patience, about)
+            except Exception as error:
+                wandb.teardown()  # or its service would refuse this id from now on, as one that is in use
+                if _DELETED in str(error):
+                    break
+                if patience == _PATIENCE_SECONDS[-1] or not _TIMED_OUT.search(str(error)):
+                    raise
+    raise KlreproError(f"The run {id} was deleted {_MAX_IDS} times in this W&B project. Name another with --project.")
+
+
+def _init(wandb: Any, target: Target, id: str, patience: float, about: dict[str, Any]) -> Any:
     settings = wandb.Settings(
         host="",
         program="klrepro",
@@ -87,26 +128,22 @@ def open_run(target: Target, id: str, **about: Any) -> Iterator[Any]:
         x_disable_stats=True,
         x_disable_machine_info=True,
         x_save_requirements=False,
-        init_timeout=_PATIENCE_SECONDS,
+        init_timeout=patience,
         finish_timeout=_UPLOAD_SECONDS,
         finish_timeout_raises=True,
     )
     resume = "allow" if mode() == "online" else None
-    run = wandb.init(entity=target.entity, project=target.project, id=id, resume=resume, settings=settings, **about)
-    exit_code, log = 1, Path(run.settings.log_internal)
-    try:
-        yield run
-        exit_code = 0
-    finally:
-        run.finish(exit_code)
-    # When it gives an upload up, the client says so only in its log.
-    if log.exists() and (lost := _LOST_UPLOAD.search(log.read_text(errors="replace"))):
-        raise ConnectionError(lost[0])
+    return wandb.init(entity=target.entity, project=target.project, id=id, resume=resume, settings=settings, **about)
 
 
 def _settings() -> Any:
     """Without wandb.setup(), which would start its service."""
-    settings = import_wandb().Settings()
+    wandb = import_wandb()
+    settings = wandb.Settings()
     settings.update_from_system_settings()
-    settings.update_from_env_vars(os.environ)
+    try:
+        settings.update_from_env_vars(os.environ)
+    except (ValueError, wandb.Error) as error:  # pydantic's text goes on to quote the value, which may be a key
+        why = " ".join(str(error).partition("[type=")[0].split())
+        raise InputError(f"A WANDB_ variable cannot be used: {why}") from None
     return settings

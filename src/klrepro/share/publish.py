@@ -4,27 +4,32 @@ import contextlib
 import os
 import re
 import tempfile
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from klrepro.analysis.results import RunResult
 from klrepro.analysis.study import Study, analyse
-from klrepro.analysis.summary import SUMMARY, summarise
+from klrepro.analysis.summary import SUMMARY, Summary, find_reference, summarise
 from klrepro.report.browser import answer_rows
-from klrepro.share.client import HOW_TO_LOG_IN, Target, import_wandb, open_run, require_login
+from klrepro.report.drawing import render_chart
+from klrepro.share.client import HOW_TO_LOG_IN, Target, configured_entity, import_wandb, open_run, require_login
 from klrepro.share.curves import open_record, send_news
-from klrepro.share.wandb_report import build_wandb_report, default_title
-from klrepro.util.digests import digest_of_value
+from klrepro.share.wandb_report import build_wandb_report, default_title, figure_key, shared_report, summary_run_id
+from klrepro.util.digests import digest_of_file, digest_of_value
 from klrepro.util.errors import InputError, KlreproError, brief
-from klrepro.util.files import write_json
+from klrepro.util.files import write_atomically, write_json
 from klrepro.util.paths import study_folder
 from klrepro.util.terminal import say
 
 _MAX_TABLE_ROWS = 10_000  # W&B cuts a longer table without a word
 _MAX_TITLE = 128
 _COLUMNS = ("output", "strict", "lenient", "truncated")
+_PUBLISHED = "published"
+_NO_ENTITY = re.compile(r"\bentity \S+ not found", re.IGNORECASE)
 _REFUSED = re.compile(r"\b40[13]\b|relogin|not logged in|permission denied|unauthorized", re.IGNORECASE)
 
 
@@ -37,7 +42,7 @@ def publish_study(
         raise InputError(f"{folder} has no finished run to publish.")
     if len(title) > _MAX_TITLE:
         raise InputError(f"A title has at most {_MAX_TITLE} characters.")
-    found = {
+    found: dict[str, Any] = {
         "title": title,
         "runs": [{"arm": run.arm, "seed": run.manifest.seed, "id": run.manifest.run_id} for run in runs],
         "unfinished": len(study.runs) + len(study.not_started) - len(runs),
@@ -49,33 +54,37 @@ def publish_study(
     parent = "/tmp" if os.access("/tmp", os.W_OK) else None
     with tempfile.TemporaryDirectory(prefix="klrepro-", dir=parent, ignore_cleanup_errors=True) as temporary:
         wandb = import_wandb(Path(temporary))
+        target, reference = replace(target, entity=target.entity or configured_entity()), find_reference(study, folder)
         if dry_run:
-            build_wandb_report(study, target.entity or "your-entity", target.project, title)
-            return found
+            build_wandb_report(study, target.entity or "your-entity", target.project, title, reference=reference)
+            return found | asdict(target)
         require_login()
         with _failures_explained(wandb):
-            api = wandb.Api()
-            target = replace(target, entity=target.entity or api.default_entity)
+            target = replace(target, entity=target.entity or wandb.Api().default_entity)
             if not target.entity:
                 raise InputError("This login has no default entity. Name one with --entity.")
-            for number, run in enumerate(runs, 1):
+            ids = {}
+            for number, (run, listed) in enumerate(zip(runs, found["runs"], strict=True), 1):
                 say(f"Sending run {number}/{len(runs)}: {run.arm} seed {run.manifest.seed}")
-                _send_run(wandb, run, target)
-            _send_summary(wandb, study, target, title, Path(temporary))
-            report = build_wandb_report(study, target.entity, target.project, title)
-            earlier = (
-                each.id for each in api.reports(f"{target.entity}/{target.project}") if each.display_name == title
-            )
-            report.id = next(earlier, "")
+                ids[run.manifest.run_id] = listed["id"] = _send_run(wandb, run, target)
+                if listed["id"] != run.manifest.run_id:
+                    say(f"Its run {run.manifest.run_id} was deleted on W&B, so it is {listed['id']} there.")
+            ids[summary_run_id(title)] = _send_summary(wandb, study, reference, target, title, Path(temporary))
+            report = build_wandb_report(study, target.entity, target.project, title, reference=reference, ids=ids)
+            earlier = wandb.Api().reports(f"{target.entity}/{target.project}")
+            report.id = next((each.id for each in earlier if each.display_name == title), "")
             report.save()
-            return found | {"url": report.url, "share_url": report.enable_share_link() if share else None}
+            links = {"url": report.url, "share_url": report.enable_share_link() if share else None}
+            return found | asdict(target) | links
 
 
 def describe_publication(found: dict[str, Any]) -> str:
     left_out = f" {found['unfinished']} unfinished runs are left out." * bool(found["unfinished"])
     if found["url"] is None:
         runs = "".join(f"\n  {run['arm']} seed {run['seed']}" for run in found["runs"])
-        return f"Dry run.{left_out} It would send the summary, the report '{found['title']}' and these runs:{runs}"
+        place = f"the project {found['project']} of {found['entity'] or 'your default entity'}"
+        what = f"the summary, the report '{found['title']}' and these runs"
+        return f"Dry run.{left_out} It would send {what} to {place}:{runs}"
     link = f"\nAnyone with this link can read the report and its project: {found['share_url']}" * bool(
         found["share_url"]
     )
@@ -89,6 +98,8 @@ def _failures_explained(wandb: Any) -> Iterator[None]:
     except KlreproError:
         raise
     except Exception as error:  # the client raises its own types, its service's and plain ones
+        if missing := _NO_ENTITY.search(str(error)):
+            raise InputError(f"W&B says: {missing[0]}. Check --entity, or else WANDB_ENTITY.") from error
         if _REFUSED.search(str(error)):
             raise InputError(f"W&B refused the login, or its access to this project. {HOW_TO_LOG_IN}") from error
         raise KlreproError(
@@ -98,26 +109,60 @@ def _failures_explained(wandb: Any) -> Iterator[None]:
         wandb.teardown()
 
 
-def _send_run(wandb: Any, result: RunResult, target: Target) -> None:
-    with open_record(result.record, target) as run:
-        send_news(result.record, run, run.step)
-        pairs = zip(answer_rows(result, 0), answer_rows(result, len(result.test) - 1), strict=True)
-        rows = [[_encodable(cell) for cell in before + after[2:]] for before, after in pairs]
-        columns = ["id", "gold", *(f"{name}_{when}" for when in ("before", "after") for name in _COLUMNS)]
+def _send_run(wandb: Any, result: RunResult, target: Target) -> str:
+    """Returns its id on W&B; likewise `_send_summary`."""
+    pairs = zip(answer_rows(result, 0), answer_rows(result, len(result.test) - 1), strict=True)
+    rows = [[_encodable(cell) for cell in before + after[2:]] for before, after in pairs]
+    columns = ["id", "gold", *(f"{name}_{when}" for when in ("before", "after") for name in _COLUMNS)]
+
+    def send_answers(run: Any) -> None:
+        # A table in the summary replaces the one before it. Each logged one would stay, at a step of its own.
         for number, start in enumerate(range(0, len(rows), _MAX_TABLE_ROWS), 1):
             table = wandb.Table(columns=columns, data=rows[start : start + _MAX_TABLE_ROWS])
-            run.log({"answers" + f"-{number}" * (number > 1): table})
+            run.summary["answers" + f"-{number}" * (number > 1)] = table
+
+    opening = partial(open_record, result.record, target)
+    return _send_once(opening, rows, send_answers, always=lambda run: send_news(result.record, run, run.step))
 
 
-def _send_summary(wandb: Any, study: Study, target: Target, title: str, temporary: Path) -> None:
-    name = str(study_folder(study.first.study, study.first.base))
-    write_json(temporary / SUMMARY, summarise(study, None))
-    with open_run(target, digest_of_value(title)[:12], name=f"{name}-summary", group=name, job_type="summary") as run:
+def _send_summary(wandb: Any, study: Study, reference: Summary | None, target: Target, title: str, folder: Path) -> str:
+    name, summary = str(study_folder(study.first.study, study.first.base)), summarise(study, reference)
+    figures = {folder / f"{chart.name}.png": chart for chart in shared_report(study, reference).charts}
+    write_json(folder / SUMMARY, summary)
+    for path, chart in figures.items():
+        write_atomically(path, render_chart(chart, ["png"])["png"])
+
+    def send(run: Any) -> None:
+        run.log({figure_key(chart): wandb.Image(str(path), caption=chart.caption) for path, chart in figures.items()})
         artifact = wandb.Artifact(
             re.sub(r"[^\w.-]", "-", f"{title}-summary", flags=re.ASCII)[-_MAX_TITLE:], type="summary"
         )
-        artifact.add_file(str(temporary / SUMMARY), name=SUMMARY)
+        artifact.add_file(str(folder / SUMMARY), name=SUMMARY)
         run.log_artifact(artifact).wait()
+
+    about = {"name": f"{name}-summary", "group": name, "job_type": "summary"}
+    content = [summary, [(chart.name, chart.caption, digest_of_file(path)) for path, chart in figures.items()]]
+    return _send_once(partial(open_run, target, summary_run_id(title), **about), content, send)
+
+
+def _send_once(
+    opening: Callable[[], AbstractContextManager[Any]],
+    content: Any,
+    send: Callable[[Any], None],
+    always: Callable[[Any], object] = lambda run: None,
+) -> str:
+    """Calls `send` unless the run's summary says that it has this `content`. Returns the run's id."""
+    digest = digest_of_value(content)
+    with opening() as run:
+        always(run)
+        id, is_new = run.id, run.summary.get(_PUBLISHED) != digest
+        if is_new:
+            run.summary[_PUBLISHED] = "in part"
+            send(run)
+    if is_new:  # only closing the run shows that the uploads arrived
+        with opening() as run:
+            run.summary[_PUBLISHED] = digest
+    return id
 
 
 def _encodable(cell: Any) -> Any:

@@ -1,23 +1,30 @@
-"""A study's report as a W&B Report: the same words and tables, with live panels in place of the figures."""
+"""A study's report as a W&B Report: the same words, tables and figures, and then live panels of the runs."""
 
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from klrepro.analysis.study import Study
+from klrepro.analysis.summary import Summary
 from klrepro.record.history import REFERENCE_KL
 from klrepro.report.content import build_report
-from klrepro.report.escaping import markdown_text, one_line
-from klrepro.report.render import section_as_markdown
+from klrepro.report.context_sections import departures, provenance
+from klrepro.report.escaping import one_line
+from klrepro.report.parts import Chart, Report
+from klrepro.report.render import section_as_markdown, text_files
 from klrepro.util.digests import digest_of_value
 from klrepro.util.paths import study_folder
 
-# These quote the user's own settings, which may hold paths.
-_KEPT_LOCAL = ("Departures from the post", "Provenance")
-_PANELS = {
-    "Accuracy": {"test/strict": "Strict test accuracy", "test/lenient": "Lenient test accuracy"},
-    "KL": {REFERENCE_KL: "KL to the reference", "actor/reward_kl_penalty_coeff": "The reward's KL coefficient"},
-    "Length and entropy": {"response_length/mean": "Tokens a response", "actor/entropy": "Entropy per token"},
-    "Time": {"timing_s/step": "Seconds a step"},
+_LIVE_PANELS = {
+    "test/strict": "Strict test accuracy",
+    "test/lenient": "Lenient test accuracy",
+    REFERENCE_KL: "KL to the reference",
+    "actor/reward_kl_penalty_coeff": "The reward's KL coefficient",
+    "response_length/mean": "Tokens a response",
+    "actor/entropy": "Entropy per token",
+    "timing_s/step": "Seconds a step",
 }
+_WIDTH, _HEIGHT = 12, 10  # of a panel, in a grid that is 24 wide
 
 
 def default_title(study: Study) -> str:
@@ -28,38 +35,65 @@ def default_title(study: Study) -> str:
     )
 
 
-def build_wandb_report(study: Study, entity: str, project: str, title: str) -> Any:
+def summary_run_id(title: str) -> str:
+    """Of the run that holds a report's figures and summary."""
+    return digest_of_value(title)[:12]
+
+
+def figure_key(chart: Chart) -> str:
+    return f"figures/{chart.name}"
+
+
+def shared_report(study: Study, reference: Summary | None) -> Report:
+    """Without the two sections that quote the user's own settings, which may hold paths."""
+    report, kept_local = build_report(study, reference), (departures(study).title, provenance(study).title)
+    return replace(report, sections=[section for section in report.sections if section.title not in kept_local])
+
+
+def build_wandb_report(
+    study: Study,
+    entity: str,
+    project: str,
+    title: str,
+    *,
+    reference: Summary | None = None,
+    ids: Mapping[str, str] | None = None,
+) -> Any:
+    """`ids` gives the runs' ids on W&B, where they are not our own."""
     import wandb_workspaces.reports.v2 as wr
 
-    report = build_report(study, None)
-    blocks = [
-        wr.MarkdownBlock("\n\n".join([f"**{markdown_text(report.finding)}**", *map(markdown_text, report.cautions)]))
-    ]
+    def runset(name: str, ours: Sequence[str]) -> Any:
+        """By id, so that other runs in the project stay out."""
+        theirs = [(ids or {}).get(id, id) for id in ours]
+        return wr.Runset(name=name, filters=f"Metric('ID') in {theirs}")
+
+    report = shared_report(study, reference)
+    # All that report.md has above its sections, whatever that is, but for the title.
+    opening = text_files(study, replace(report, sections=[]))["report.md"].strip().partition("\n")[2]
+    blocks = [wr.MarkdownBlock(opening.strip())]
     for section in report.sections:
-        has_content = section.title in _PANELS or any(table.rows for table in section.tables)
-        if has_content and section.title not in _KEPT_LOCAL:
-            blocks.append(wr.H2(section.title))
-            if any(table.rows for table in section.tables):
-                blocks.append(wr.MarkdownBlock(section_as_markdown(section)))
-            if section.title in _PANELS:
-                blocks.append(_panel_grid(wr, study, _PANELS[section.title]))
+        blocks.append(wr.H2(one_line(section.title)))
+        if text := section_as_markdown(section):
+            blocks.append(wr.MarkdownBlock(text))
+        if section.charts:
+            figures = [
+                wr.MediaBrowser(title=chart.caption, media_keys=[figure_key(chart)], num_columns=1)
+                for chart in section.charts
+            ]
+            blocks.append(_grid(wr, [runset("Figures", [summary_run_id(title)])], figures))
+    if study.trains:
+        arms = [runset(arm, [run.manifest.run_id for run in runs]) for arm, runs in study.ended.items()]
+        blocks += [wr.H2("Live panels"), _grid(wr, arms, [_line_plot(wr, *panel) for panel in _LIVE_PANELS.items()])]
     return wr.Report(entity=entity, project=project, title=title, description=one_line(report.title), blocks=blocks)
 
 
-def _panel_grid(wr: Any, study: Study, panels: dict[str, str]) -> Any:
-    """By the runs' ids, so that other runs in the project stay out."""
-    runsets = [
-        wr.Runset(name=arm, filters=f"Metric('ID') in {[run.manifest.run_id for run in runs]}")
-        for arm, runs in study.ended.items()
-    ]
+def _line_plot(wr: Any, metric: str, title: str) -> Any:
     grouping = {"groupby": wr.Config("arm"), "groupby_aggfunc": "mean", "groupby_rangefunc": "minmax"}
-    plots = [
-        wr.LinePlot(
-            title=f"{title}: mean and range of seeds",
-            x="epoch" if metric.startswith("test/") else "step",
-            y=[metric],
-            **grouping,
-        )
-        for metric, title in panels.items()
-    ]
-    return wr.PanelGrid(runsets=runsets, panels=plots)
+    x = "epoch" if metric.startswith("test/") else "step"
+    return wr.LinePlot(title=f"{title}: mean and range of seeds", x=x, y=[metric], **grouping)
+
+
+def _grid(wr: Any, runsets: list[Any], panels: list[Any]) -> Any:
+    for place, panel in enumerate(panels):
+        panel.layout = wr.Layout(x=place % 2 * _WIDTH, y=place // 2 * _HEIGHT, w=_WIDTH, h=_HEIGHT)
+    return wr.PanelGrid(runsets=runsets, panels=panels)
