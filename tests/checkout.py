@@ -64,6 +64,13 @@ def code_blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL)
 
 
+def write_example_files(folder):
+    """Those of the page on extending. Each block's first line names its file."""
+    for language in ("csv", "python", "yaml"):
+        for name, _, content in (block.partition("\n") for block in code_blocks("docs/extending.md", language)):
+            (folder / name.removeprefix("# ")).write_text(content)
+
+
 def commands_in(page):
     """Each with its comment."""
     lines = "".join(code_blocks(page, "sh")).replace("\\\n", "").splitlines()

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from checkout import OFFLINE, PROJECT, copy_checkout, make_environment
+from checkout import OFFLINE, PROJECT, commands_in, copy_checkout, make_environment, write_example_files
 from klrepro.util.digests import digest_of_file
 from klrepro.util.paths import REFERENCE_RESULTS
 from workspace import PROBES, Workspace
@@ -55,9 +55,14 @@ def test_the_light_install_verifies_and_says_how_to_train(tmp_path, source):
     assert said.stdout.strip() == (installed.commit if source == "git" else "None")
 
 
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    """One for both tests, which then train the starting model once."""
+    return Installed(tmp_path_factory.mktemp("wheel"), "wheel", "train")
+
+
 @pytest.mark.slow
-def test_the_wheel_runs_the_default_study_in_an_empty_folder_and_ppo_learns(tmp_path):
-    installed = Installed(tmp_path, "wheel", "train")
+def test_the_wheel_runs_the_default_study_in_an_empty_folder_and_ppo_learns(installed):
     before = installed.contents()
     shorter = [f"--set={setting}" for setting in ("epochs=2", "data.dev=4", "data.test=160")]
     outcome = installed.watch([installed.python.with_name("klrepro"), "reproduce", "--arms=kl_ppo", *shorter])
@@ -67,6 +72,26 @@ def test_the_wheel_runs_the_default_study_in_an_empty_folder_and_ppo_learns(tmp_
     # After one epoch, PPO's gain depends too much on the seed: from 5 to 28 points.
     before_training, _, trained = installed.summary("mini")["runs"][0]["epochs"]
     assert trained["strict"] - before_training["strict"] >= 0.2
+    start, end = installed.summary("mini")["sampled"]
+    assert start["pass_at"]["1"] < end["pass_at"]["1"] < end["pass_at"]["4"]
     assert installed.klrepro("verify", "results").returncode == 0
     assert installed.contents() == before
     assert (installed.contacts(), outcome.survivors()) == ([], [])
+
+
+@pytest.mark.slow
+def test_the_manuals_whole_example_trains_as_written_and_dapo_filters(installed):
+    write_example_files(installed.folder)
+    for command, _ in commands_in("docs/extending.md")[:3]:
+        outcome = installed.watch([installed.python.with_name("klrepro"), *command.split()[1:]])
+        assert outcome.exit_code == 0, outcome.output
+    record = installed.record("shop/careful/seed-1")
+    steps, recipe = record.steps(), record.read_manifest().config["recipe"]
+    dropped = [line.get("training/filter_groups/evicted_samples", 0) for line in steps]
+    assert sum(dropped) > 0
+    for line, count in zip(steps, dropped, strict=True):  # so no group that was trained on lacked a signal
+        assert line["training/groups_without_signal"] == pytest.approx(count / (line["training/samples"] / 3))
+    assert {round(line["critic/score/max"], 3) for line in steps} & {0.2, 1.2}
+    assert recipe["reward_sha256"] == digest_of_file(installed.folder / "rewards.py")
+    assert str(installed.folder) not in (record.folder / "manifest.json").read_text()
+    assert installed.contacts() == []

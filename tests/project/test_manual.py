@@ -3,12 +3,11 @@
 import os
 import re
 import shlex
-import shutil
 import subprocess
 
 import pytest
 
-from checkout import OFFLINE, PROJECT, code_blocks, commands_in, copy_checkout, make_environment
+from checkout import OFFLINE, PROJECT, commands_in, copy_checkout, make_environment, write_example_files
 from klrepro.plan.runs import make_plan
 from klrepro.util.yaml_text import read_yaml
 from workspace import PROBES, ROOT
@@ -38,12 +37,11 @@ def test_ci_runs_the_readmes_test_command_and_no_other_is_left_out():
 
 
 def test_the_examples_of_new_arms_and_studies_can_be_planned(tmp_path, monkeypatch):
-    monkeypatch.setattr("klrepro.recipe.load.RECIPES", shutil.copytree(ROOT / "recipes", tmp_path / "recipes"))
-    for block in code_blocks("docs/extending.md", "yaml"):
-        (tmp_path / block.splitlines()[0].removeprefix("# ")).write_text(block)
+    monkeypatch.chdir(tmp_path)
+    write_example_files(tmp_path)
     assert make_plan("mini", {"arms": "fixed_kl"}).runs[0].verl["algorithm"]["kl_ctrl"]["type"] == "fixed"
-    assert make_plan("small").recipe.model.name == "Qwen/Qwen2.5-1.5B-Instruct"
-    assert [run.recipe.kl.coef for run in make_plan("coefficient", {"seeds": 1}).runs] == [0.001, 0.01]
+    assert make_plan("small.yaml").recipe.model.name == "Qwen/Qwen2.5-1.5B-Instruct"
+    assert [run.recipe.kl.coef for run in make_plan("coefficient.yaml", {"seeds": 1}).runs] == [0.001, 0.01]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))

@@ -44,6 +44,8 @@ def summarise(study: Study, reference: Summary | None) -> Summary:
         "collapse": [asdict(risk) for risk in study.collapse],
         "baseline": study.baseline and asdict(study.baseline),
         "reevaluations": [asdict(reevaluation) for reevaluation in study.reevaluations],
+        "sampled": study.sampled,
+        "transfer": study.transfer,
         "claims": [asdict(claim) for claim in judge_claims(study)],
         "reference": reference,
     }

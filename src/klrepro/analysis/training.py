@@ -91,7 +91,9 @@ def summarise_training(manifest: Manifest, history: History, lines: Sequence[Lin
         peak_memory_gb=_of(max, memory),
         costs=[_cost(lines, event["step"], manifest.hardware["ranks"]) for event in history.of("evaluation")],
         mean_reward=_of(fmean, series(steps, "critic/score/mean")),
-        mean_reference_kl=_of(fmean, series(steps, COMMON_KL) or kl),
+        mean_reference_kl=_of(
+            fmean, [float(line.get(COMMON_KL, line[REFERENCE_KL])) for line in steps if REFERENCE_KL in line]
+        ),
         groups_without_signal=_of(fmean, series(steps, NO_SIGNAL)),
     )
 

@@ -3,9 +3,12 @@
 from klrepro.analysis.study import Study
 from klrepro.analysis.summary import Summary
 from klrepro.evidence.ledger import load_ledger
+from klrepro.record.history import COMMON_KL
 from klrepro.report import context_sections, opening, result_sections
+from klrepro.report.further import further_sections
 from klrepro.report.others import others_runs, published_scores
 from klrepro.report.parts import Report, Section, Table
+from klrepro.report.signal import group_sections, signal_sections
 from klrepro.report.sources import study_sources
 from klrepro.report.stability import stability
 from klrepro.report.start import start_section
@@ -20,6 +23,7 @@ def build_report(study: Study, reference: Summary | None) -> Report:
         context_sections.what_ran(study),
         result_sections.verdicts(study, claims),
         *(_training_sections(study, reference) if study.trains else [start_section(study, ledger)]),
+        *further_sections(study),
         others_runs(ledger, study.protocol),
         published_scores(ledger),
         context_sections.provenance(study),
@@ -31,12 +35,14 @@ def build_report(study: Study, reference: Summary | None) -> Report:
 def _training_sections(study: Study, reference: Summary | None) -> list[Section]:
     return [
         *sweep_sections(study),
+        *signal_sections(study),
         result_sections.accuracy(study, reference),
         result_sections.cost(study),
         result_sections.strict_against_lenient(study),
         result_sections.comparisons(study),
         stability(study),
         _kl(study),
+        *group_sections(study),
         Section(
             "Length and entropy", "On each step's training samples. One line for each run.", behaviour_charts(study)
         ),
@@ -46,9 +52,12 @@ def _training_sections(study: Study, reference: Summary | None) -> list[Section]
 
 
 def _kl(study: Study) -> Section:
+    how = (
+        "by k3" if all(COMMON_KL in line for run in study.runs for line in run.steps) else "from the same line of verl"
+    )
     text = (
-        "On each step's training samples, from the same line of verl in every arm. One line for each run. The warm-up "
-        "ends where the stable phase is marked."
+        f"On each step's training samples, {how} in every arm. One line for each run. The warm-up ends where the "
+        "stable phase is marked."
     )
     measures = (
         Measure("mean_reward", "Mean reward"),

@@ -42,6 +42,8 @@ def _reward(config: Config) -> str:
         return "a reward model's"
     if path != "pkg://klrepro.train.reward":
         return f"the function {name} of {PurePath(path).name}" if path else "verl's default"
+    if (reward := config.get("recipe.reward", "strict")) != "strict":
+        return f"'{reward}'"
     if format_score := config.get(f"{_REWARD}.reward_kwargs.format_score"):
         return f"the strict score, or {format_score:g} for a wrong number in that format, which no score here counts"
     return "the strict score"

@@ -13,6 +13,7 @@ def study_sources(study: Study) -> list[Link]:
     model, links = study.first.model, [Link("the post", POST_URL), Link("verl", "https://github.com/volcengine/verl")]
     if re.fullmatch(r"[0-9a-f]{40}", model.revision):  # a commit of the hub; a folder has a digest instead
         links.append(Link(model.name, f"https://huggingface.co/{model.name}/tree/{model.revision}"))
+    links += [Link("SVAMP", "https://github.com/arkilpatel/SVAMP")] * bool(study.transfer)
     return [*links, Link("GSM8K", "https://github.com/openai/grade-school-math")]
 
 

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 
 from klrepro.analysis.results import RunResult
 from klrepro.analysis.study import Study
-from klrepro.record.history import REFERENCE_KL, Line
+from klrepro.record.history import COMMON_KL, REFERENCE_KL, Line
 from klrepro.report.accuracy_charts import arm_styles
 from klrepro.report.drawing import COLOURS, GREY, Style, count_axis, log_axis, named_rows, say_empty
 from klrepro.report.incidents import mark_by_step
@@ -77,8 +77,9 @@ def _plain(study: Study, name: str, label: str, axes: Axes) -> None:
 
 
 def _kl(study: Study, axes: Axes) -> None:
-    read = _metric(REFERENCE_KL)
-    _plain(study, REFERENCE_KL, "KL per token", axes)
+    name = COMMON_KL if all(COMMON_KL in line for run in study.runs for line in run.steps) else REFERENCE_KL
+    read = _metric(name)
+    _plain(study, name, "KL per token", axes)
     for run in study.runs:
         for before, line in pairwise(run.lines):
             if line.get("abandoned") and before["step"] + 1 == line["step"]:

@@ -1,6 +1,7 @@
 """One file of answers, against its own checks and the packaged ids and golds."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
@@ -12,11 +13,11 @@ from klrepro.record.store import EVENTS
 from klrepro.tasks.strict import strict_score
 
 
-def answer_faults(path: Path, golds: Mapping[str, str], logged: float | None = None) -> Iterator[str]:
+def answer_faults(path: Path, golds: Mapping[str, str], logged: float | None = None, samples: int = 1) -> Iterator[str]:
     """`logged` is the strict score that training noted. It is compared only if the file has no other fault."""
     rows = read_answer_rows(path)
     answers = answers_in(path, rows)
-    if faults := list(_line_faults(str(path), rows, answers, golds)):
+    if faults := list(_line_faults(str(path), rows, answers, golds, samples)):
         yield from faults
     elif logged is not None:
         strict = fmean(strict_score(answer.output, answer.gold) for answer in answers)
@@ -25,17 +26,19 @@ def answer_faults(path: Path, golds: Mapping[str, str], logged: float | None = N
 
 
 def _line_faults(
-    path: str, rows: Sequence[Mapping[str, Any]], answers: Sequence[Answer], golds: Mapping[str, str]
+    path: str, rows: Sequence[Mapping[str, Any]], answers: Sequence[Answer], golds: Mapping[str, str], samples: int
 ) -> Iterator[str]:
-    first_lines: dict[str, int] = {}
+    lines: dict[str, list[int]] = defaultdict(list)
     for number, (row, answer) in enumerate(zip(rows, answers, strict=True), 1):
         place = f"{path}, line {number} ({answer.id})"
-        if first_lines.setdefault(answer.id, number) != number:
-            yield f"{place}: the problem is doubled; line {first_lines[answer.id]} has it too."
+        lines[answer.id].append(number)
+        if len(lines[answer.id]) > samples:
+            yield f"{place}: the problem is doubled; line {lines[answer.id][0]} has it too."
         elif answer.id not in golds:
             yield f"{place}: this is not one of the study's problems."
         elif gold_digest(answer.id, answer.gold) != golds[answer.id]:
             yield f"{place}: the gold was changed; {answer.gold[:40]!r} is not the data set's."
         elif row.get("check") != answer.check:
             yield f"{place}: the answer was changed."
-    yield from (f"{path}: the problem {id} is missing." for id in golds if id not in first_lines)
+    for id in (id for id in golds if len(lines[id]) < samples):
+        yield f"{path}: {'a sample of ' * bool(lines[id])}the problem {id} is missing."

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from klrepro.analysis.summary import Summary
 from klrepro.record.evaluations import StoredEvaluation, find_evaluations
-from klrepro.record.golds import golds_of
+from klrepro.record.golds import golds_of, packaged_golds
 from klrepro.record.history import History
 from klrepro.record.identity import identity_faults, start_faults
 from klrepro.record.manifest import Manifest
@@ -105,4 +105,6 @@ def _path_faults(record: RunRecord, manifest: Manifest, history: History) -> Ite
 def _evaluation_faults(stored: StoredEvaluation, any_run: RunRecord) -> Iterator[str]:
     if not stored.is_intact():
         yield f"{stored.answers_file} does not match its checksum in {stored.note_file.name}."
-    yield from answer_faults(stored.answers_file, golds_of(any_run.read_manifest(), "test"))
+    note, manifest = stored.read_note(), any_run.read_manifest()
+    golds = packaged_golds(note.task, "test", manifest.problems["test"]) if note.task else golds_of(manifest, "test")
+    yield from answer_faults(stored.answers_file, golds, samples=note.samples)

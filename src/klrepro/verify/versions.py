@@ -10,7 +10,7 @@ from klrepro.analysis.verdicts import Claim
 from klrepro.report.parts import Report
 from klrepro.verify.first_report import detectable_before_holm, first_latex_table, first_report, without_caveats
 
-ADDED_KEYS = ("mean_reward", "mean_reference_kl", "caveats")
+ADDED_KEYS = ("mean_reward", "mean_reference_kl", "caveats", "groups_without_signal", "sampled", "transfer")
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ def _as_first_version(summary: Summary, study: Study) -> Summary:
     old: Summary = copy.deepcopy(summary) | {"report_version": 1}
     for claim in old["claims"]:
         claim["reason"] = without_caveats(Claim(**claim)).reason
-    for item in old["runs"] + old["claims"]:
+    for item in (old, *old["runs"], *old["claims"]):
         for key in ADDED_KEYS:
             item.pop(key, None)
     for each, comparison in zip(old["comparisons"], study.comparisons, strict=True):
