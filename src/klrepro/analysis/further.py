@@ -11,7 +11,8 @@ from klrepro.record.evaluations import START, StoredEvaluation, export_name, fur
 
 def read_further(kind: str, folder: Path, runs: Sequence[RunResult], confidence: float) -> list[dict[str, Any]]:
     """The starting model's row comes first, and has no arm and no seed."""
-    ended, rows, start = [run for run in runs if run.has_ended], [], None
+    ended, rows = [run for run in runs if run.has_ended], []
+    start: SampledScores | None = None
     subjects: list[tuple[str, str, dict[str, Any]]] = [
         (START, run.manifest.start_id, {"arm": None, "seed": None}) for run in ended[:1]
     ]

@@ -71,6 +71,7 @@ def summarise_training(manifest: Manifest, history: History, lines: Sequence[Lin
     adaptive = series(
         [line for line in steps if line.get("kl/phase") == "stable" and controller["kl_coef"]], REFERENCE_KL
     )
+    common = series(steps, COMMON_KL)
     warmup = [line for line in steps if line.get("kl/phase") == "warmup"]
     memory = series(steps, "gpu/peak_memory_gb") or [value for name in _WORKER_MEMORY for value in series(steps, name)]
     return Training(
@@ -91,9 +92,7 @@ def summarise_training(manifest: Manifest, history: History, lines: Sequence[Lin
         peak_memory_gb=_of(max, memory),
         costs=[_cost(lines, event["step"], manifest.hardware["ranks"]) for event in history.of("evaluation")],
         mean_reward=_of(fmean, series(steps, "critic/score/mean")),
-        mean_reference_kl=_of(
-            fmean, [float(line.get(COMMON_KL, line[REFERENCE_KL])) for line in steps if REFERENCE_KL in line]
-        ),
+        mean_reference_kl=_of(fmean, common if len(common) == len(kl) else kl),
         groups_without_signal=_of(fmean, series(steps, NO_SIGNAL)),
     )
 

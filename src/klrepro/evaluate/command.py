@@ -88,7 +88,12 @@ def evaluate_model(
             is_apart = evaluation.engine == VllmEngine.name and len(askings) > 1
             answers = (answer_in_a_new_process if is_apart else answer_problems)(evaluation, path, say)
             scores.append(SampledScores.of(answers))
-            about = {"model": model.public_name(), "dataset": asking.task, "split": split, "prompt": asking.prompt}
+            about: dict[str, Any] = {
+                "model": model.public_name(),
+                "dataset": asking.task,
+                "split": split,
+                "prompt": asking.prompt,
+            }
             about |= {"shots": len(asking.examples), "engine": evaluation.engine, "temperature": temperature}
             rows.append(about | scores[-1].figures(confidence) | {"file": str(path)})
     if len(rows) == 1:

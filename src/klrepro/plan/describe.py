@@ -41,6 +41,7 @@ def plan_as_text(plan: Plan, estimate: Estimate) -> str:
         describe_prospects(plan, find_prospects(plan)),
         "",
         cost_as_text(estimate),
+        *_not_counted(plan),
         *["verl is not installed, so its own settings were not checked. Cost and scope need none."] * (not has_verl()),
     ]
     return printable("\n".join(lines))
@@ -65,6 +66,16 @@ def cost_as_text(estimate: Estimate) -> str:
         if part
     ]
     return "\n".join([" ".join(f"{name}: {figure}." for name, figure in figures.items()), *parts, estimate.basis])
+
+
+def _not_counted(plan: Plan) -> list[str]:
+    data, running = plan.recipe.data, plan.recipe.running
+    each = running.samples + (running.transfer and data.name == "gsm8k")
+    answers = each * data.test * (1 + sum(bool(run.steps) for run in plan.runs))
+    filters = any(run.verl["algorithm"].get("filter_groups", {}).get("enable") for run in plan.runs)
+    parts = [f"up to {answers:,} answers after the runs, for running.samples and running.transfer"] * bool(answers)
+    parts += ["the further samples that a group filter draws"] * filters
+    return [f"Time leaves out {' and '.join(parts)}."] * bool(parts)
 
 
 def _figure(value: float | None, unit: str = "") -> str:

@@ -51,7 +51,8 @@ def load_study(name: str, settings: Mapping[str, Any]) -> StudyFile:
     if not study.arms:
         raise InputError(f"The study '{name}' needs at least one arm.")
     arms = [_name_of_arm(arm, Path() if "arms" in settings else folder, folder) for arm in study.arms]
-    return StudyFile(**dict(study) | {"arms": list(dict.fromkeys(arms))}, name=path.stem, folder=folder)
+    found = {"arms": list(dict.fromkeys(arms)), "name": path.stem, "folder": folder}
+    return StudyFile.model_validate(dict(study) | found)
 
 
 def is_yaml_path(name: str) -> bool:

@@ -11,7 +11,7 @@ from klrepro.protocol.intervals import mean_interval
 from klrepro.record.history import COMMON_KL, series
 from klrepro.record.scores import SCORES
 from klrepro.report.accuracy_charts import arm_styles
-from klrepro.report.drawing import percent_axis, say_empty
+from klrepro.report.drawing import Style, percent_axis, say_empty
 from klrepro.report.parts import Chart, Section, Table
 from klrepro.util.numbers import number, percent, points
 
@@ -71,7 +71,7 @@ def _draw_kl(study: Study, axes: Axes) -> None:
         return say_empty(axes, "No run has ended.")
     for arm, runs in study.ended.items():
         marks = [(kl, run.test[-1].share("strict")) for run in runs if (kl := last_epoch_kl(run)) is not None]
-        look = arm_styles(study)[arm] | {"linestyle": "", "markersize": 5, "clip_on": False}
+        look: Style = arm_styles(study)[arm] | {"linestyle": "", "markersize": 5, "clip_on": False}
         axes.plot([kl for kl, _ in marks], [share for _, share in marks], label=arm, **look)
     axes.set_xlabel("KL to the reference in the last epoch, by k3")
     axes.set_xlim(left=0)

@@ -18,7 +18,7 @@ _MULTIMODAL = ("multi_modal_data", "mm_processor_kwargs", "mm_processor_output")
 class StoppingAgentLoop(SingleTurnAgentLoop):
     async def run(self, sampling_params: dict[str, Any], **kwargs: Any) -> Any:
         stop_ids = list(self.config.klrepro.stop_token_ids)
-        ours = {"stop_token_ids": stop_ids} | sample_settings(self.rollout_config.seed, kwargs)
+        ours: dict[str, Any] = {"stop_token_ids": stop_ids} | sample_settings(self.rollout_config.seed, kwargs)
         output = await super().run(sampling_params | ours, **kwargs)
         output.extra_fields["finish_reason"] = finish_reason(output.response_ids, stop_ids, self.response_length)
         if self.config.klrepro.rewards_in_loop:  # verl then skips a round trip to its reward workers

@@ -1,0 +1,203 @@
+"""A user's own problems, prompt, reward, arms and study."""
+
+import asyncio
+import json
+
+import pandas as pd
+import pytest
+
+from klrepro.evaluate.task_request import TaskRequest
+from klrepro.plan.runs import changed_since, data_folder, make_plan
+from klrepro.recipe.reward_terms import parse_reward, write_reward
+from klrepro.tasks.prepare import rows_left_out, study_splits
+from klrepro.tasks.rewards import Sample, total_reward
+from klrepro.util.errors import InputError
+
+ROWS = [{"question": f"What is {n} and 1,000?", "answer": n + 1000} for n in range(8)]
+SMALL = {"arms": "grpo", "data.train": 4, "data.dev": 1, "data.test": 2, "batch_size": 4, "actor.mini_batch": 4}
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+def save(folder, rows=ROWS, name="sums.jsonl"):
+    (folder / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return name
+
+
+def run_of(**settings):
+    return make_plan("mini", SMALL | {"micro_batch": 4} | settings).runs[0]
+
+
+def data_of(source, **data):
+    return run_of(**{f"data.{key}": value for key, value in (data | {"source": source}).items()}).recipe.data
+
+
+def test_every_format_gives_the_same_problems(folder):
+    table = pd.DataFrame(ROWS).astype({"answer": float})
+    table.to_csv("sums.csv", index=False, encoding="utf-8-sig")
+    table.to_parquet("sums.parquet")
+    first, *others = (study_splits(data_of(name)) for name in (save(folder), "sums.csv", "sums.parquet"))
+    assert others == [first, first]
+    assert [[each.gold for each in first[split]] for split in ("dev", "test")] == [["1005"], ["1006", "1007"]]
+    assert first["test"][0].id == "sums-test-0000"
+
+
+def test_a_hub_data_set_keeps_its_test_split(folder, monkeypatch):
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", folder / "cache")
+    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
+    (folder / "repository").mkdir()
+    save(folder, ROWS[2:], "repository/train.jsonl"), save(folder, ROWS[:3], "repository/test.jsonl")
+    data = data_of(f"hub:{folder}/repository")  # the hub's client reads a folder as it does a repository
+    assert [each.gold for each in study_splits(data)["test"]] == ["1000", "1001"]
+    assert "test problems: 1 (" in rows_left_out(data, offline=False)[0]
+
+
+def test_faulty_rows_are_named_and_left_out(folder):
+    faulty = [{"question": " ", "answer": 1}, {"question": "what is  2 and 1,000?", "answer": "1,002"}, {"answer": 3}]
+    data = data_of(save(folder, ROWS + faulty), test_source=save(folder, ROWS[:2], "held.jsonl"))
+    overlap, empty, repeat = rows_left_out(data)
+    assert ("test problems: 2" in overlap, "line 9" in empty, "line 11" in empty) == (True, True, True)
+    assert ("line 10, as " in repeat, repeat.endswith("line 3).")) == (True, True)
+    assert [each.gold for each in study_splits(data)["train"]] == ["1002", "1003", "1004", "1005"]
+
+
+@pytest.mark.parametrize(
+    ("answer", "gold"), [("$1,200", "1200"), (2.50, "2.5"), ("3+4=7\n#### 7", "7"), (1e21, "1" + "0" * 21), (0, "0")]
+)
+def test_a_gold_takes_the_form_that_the_strict_score_compares(folder, answer, gold):
+    problem = study_splits(data_of(save(folder, [{"question": "?", "answer": answer}, *ROWS])))["train"][0]
+    assert (problem.gold, problem.solution.endswith(f"#### {gold}")) == (gold, True)
+
+
+@pytest.mark.parametrize(
+    ("rows", "data", "cause"),
+    [
+        ([{"question": "?", "answer": "Paris"}], {}, "line 1: the answer 'Paris' is not a number"),
+        ([{"question": "?", "answer": "3,5"}], {}, "is not a number"),
+        ([{"question": ["?"], "answer": 1}], {}, "holds a list"),
+        ([*ROWS, ROWS[0] | {"answer": 5}], {}, "line 9 repeats .* line 1 with another answer"),
+        (ROWS[:6], {}, "has 6 usable problems"),
+        (ROWS, {"answer_column": "answr"}, "Did you mean 'answer'"),
+        (ROWS, {"prompt": "{context} {question}"}, "Unknown column 'context'"),
+        (ROWS, {"prompt": "Solve it."}, "nor a template"),
+        (ROWS, {"test_source": "absent.csv"}, "could not read .*absent.csv"),
+    ],
+)
+def test_bad_problems_are_refused_by_plan(folder, rows, data, cause):
+    with pytest.raises(InputError, match=cause):
+        data_of(save(folder, rows), **data)
+
+
+def test_a_question_is_never_read_as_a_template(folder):
+    rows = [{"question": "Is {hint} \\1?", "answer": 1, "hint": "no"}, *ROWS]
+    data = data_of(save(folder, rows), prompt="{question} {hint} \\boxed{answer}")
+    assert study_splits(data)["train"][0].prompt == "Is {hint} \\1? no \\boxed{answer}"
+
+
+def test_an_edited_file_is_another_recipe_and_a_moved_one_is_not(folder):
+    (folder / "r.py").write_text("def f(output): return 1")
+    settings = {"data.source": save(folder), "reward": "r.py:f"}
+    before = run_of(**settings)
+    assert str(folder) not in json.dumps([before.config, before.settings])
+    (folder / "moved").mkdir()
+    assert (
+        changed_since(
+            before.config, run_of(**settings | {"data.source": save(folder / "moved") and "moved/sums.jsonl"})
+        )
+        == []
+    )
+    save(folder, ROWS[::-1]), (folder / "r.py").write_text("def f(output): return 2")
+    assert changed_since(before.config, after := run_of(**settings)) == ["data.sha256", "reward_sha256"]
+    assert data_folder(after.recipe.data) != data_folder(before.recipe.data)
+
+
+def test_own_problems_cannot_pass_for_gsm8k(folder):
+    assert data_of(save(folder, name="gsm8k.jsonl")).name == "own-gsm8k"
+
+
+def test_evaluate_asks_a_studys_own_problems_and_keeps_examples_out_of_a_file(folder):
+    recipe = {key: value for key, value in SMALL.items() if key != "arms"} | {"data.source": save(folder)}
+    (folder / "my.yaml").write_text(json.dumps({"purpose": "", "arms": ["grpo"], "seeds": 1, "recipe": recipe}))
+    (asking,) = TaskRequest("my.yaml", "test", None, 0, None, None, "question", "answer").under([])
+    assert asking.problems == study_splits(data_of("sums.jsonl"))["test"]
+    verl, boxed, shown = TaskRequest("sums.jsonl", "test", None, 2, None, None, "question", "answer").under(["all"])
+    assert [[each.gold for each in a.problems] for a in (verl, boxed, shown)] == [list(map(str, range(1002, 1008)))] * 3
+    assert (len(verl.examples), len(shown.examples), "\\boxed{}" in boxed.problems[0].prompt) == (0, 2, True)
+
+
+def reward_of(text, output, **sample):
+    return asyncio.run(total_reward(parse_reward(text), Sample(output, "7", **sample)))
+
+
+@pytest.mark.parametrize(
+    ("reward", "values"),
+    [("strict", [1, 0, 0]), ("lenient", [1, 0, 1]), ("format", [1, 1, 0]), ("2*lenient - .5*format", [1.5, -0.5, 2])],
+)
+def test_what_each_reward_pays(reward, values):
+    assert [reward_of(reward, output) for output in ("#### 7", "#### 8", "It is 7.")] == values
+
+
+def test_the_random_reward_follows_the_seed_and_not_the_answer():
+    right, wrong = ([reward_of("random", output, seed=seed) for seed in range(200)] for output in ("#### 7", ""))
+    assert (right == wrong, 80 < sum(right) < 120) == (True, True)
+
+
+def test_a_sum_may_be_a_mapping_and_a_path_may_hold_signs():
+    assert run_of(reward={"strict": 1, "format": 0.1}).recipe.reward == "strict + 0.1*format"
+    assert write_reward(parse_reward("1e-1 * strict-v2.py:f+/a+b/c.py:g")) == "0.1*strict-v2.py:f + /a+b/c.py:g"
+
+
+def test_plan_calls_a_function_written_for_verl_once(folder, capsys):
+    (folder / "r.py").write_text(
+        "async def f(data_source, solution_str, ground_truth, extra_info=None):\n"
+        "    print('called')\n    return {'score': len(solution_str)}"
+    )
+    reward = make_plan("mini", {"reward": "r.py:f", "seeds": 2}).recipe.reward
+    assert capsys.readouterr() == ("", "called\n")
+    assert reward_of(reward, "four") == 4
+
+
+@pytest.mark.parametrize(
+    ("reward", "code", "cause"),
+    [
+        ("strct", "", "Did you mean 'strict'"),
+        ("strict +", "", "Could not read the reward"),
+        ("absent.py:f", "", "could not read"),
+        ("r.py:g", "def f(output): return 1", "Unknown function 'g'"),
+        ("r.py:f", "def f(:", "cannot be loaded"),
+        ("r.py:f", "def f(text): return 1", "takes 'text'"),
+        ("r.py:f", "def f(output): return 1 / 0", "ZeroDivisionError"),
+        ("r.py:f", "def f(output): return float('nan')", "should return a finite number"),
+        ("r.py:f", "def f(output): pass", "returned None"),
+    ],
+)
+def test_a_bad_reward_is_refused_by_plan(folder, reward, code, cause):
+    (folder / "r.py").write_text(code)
+    with pytest.raises(InputError, match=cause):
+        run_of(reward=reward)
+
+
+def test_a_study_finds_its_files_from_any_folder_and_shadows_nothing(folder):
+    (folder / "mine/arms").mkdir(parents=True)
+    (folder / "mine/r.py").write_text("def f(output): return 1")
+    (folder / "mine/arms/own.yaml").write_text("reward: ../r.py:f")
+    for name in ("study", "paper"):
+        (folder / f"mine/{name}.yaml").write_text("{purpose: it, base: mini, seeds: 1, arms: [arms/own.yaml, grpo]}")
+    plan = make_plan("mine/study.yaml")
+    assert (str(plan.folder), [run.config["recipe"]["reward"] for run in plan.runs]) == ("study", ["r.py:f", "strict"])
+    with pytest.raises(InputError, match="cannot be that of a packaged study"):
+        make_plan("mine/paper.yaml")
+    (folder / "mine/grpo.yaml").write_text("epochs: 1")
+    with pytest.raises(InputError, match="The arm 'grpo' could be"):
+        make_plan("mine/study.yaml")
+
+
+@pytest.mark.parametrize("setting", [{"reward": "format"}, {"data.prompt": "boxed"}, {"arms": "kl_ppo_k1"}])
+def test_another_reward_prompt_or_estimator_tests_no_claim(setting):
+    from klrepro.plan.prospects import find_prospects
+
+    assert not find_prospects(make_plan("paper", {"arms": "kl_ppo"} | setting))[0].tested
