@@ -1,4 +1,4 @@
-"""Commands that present a study."""
+"""Commands that present studies."""
 
 from pathlib import Path
 from typing import Annotated
@@ -26,6 +26,29 @@ def report(
     problems = load_splits("generated")["test"] + (load_splits("gsm8k", gsm8k)["test"] if gsm8k else [])
     say(headline(write_reports(folder, {problem.id: problem.question for problem in problems})))
     say(f"The report is {folder / HTML}")
+
+
+@app.command()
+def tabulate(
+    folders: Annotated[
+        list[str], typer.Argument(metavar="[LABEL=]DIR...", help="A study's folder, an arm's, or a folder of studies.")
+    ],
+    baseline: Annotated[
+        str | None, typer.Option(metavar="ROW", help="Pair the other rows with this one, by seed.")
+    ] = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="For the files. By default results/tabulated, or none with --json."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Make a table and a figure over several studies, as Markdown, CSV and LaTeX."""
+    from klrepro.share.tabulate import command, tables
+
+    out = out or (None if as_json else Path("results/tabulated"))
+    show(command.tabulate(folders, baseline, out), lambda found: tables.as_markdown(found).rstrip(), as_json)
+    if out:
+        say(f"The tables and the figure are in {out}")
 
 
 @app.command()

@@ -2,7 +2,7 @@
 
 import io
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import matplotlib
@@ -107,3 +107,10 @@ def _save(figure: Figure, format: str) -> bytes:
     metadata = dict.fromkeys(["Software"] if format == "png" else ["Creator", "Producer", "CreationDate"])
     figure.savefig(content, format=format, dpi=240, metadata=metadata)
     return content.getvalue()
+
+
+def render_figure(draw: Callable[[Figure], None]) -> dict[str, bytes]:
+    """For one of several panels, which sets its own size."""
+    with matplotlib.rc_context(_LOOK):
+        draw(figure := Figure(layout="constrained"))
+        return {format: _save(figure, format) for format in ("png", "pdf")}

@@ -1,1 +1,1 @@
-"""Weights & Biases: live curves, and finished studies as a Report. The local record stays the authority."""
+"""Results for other people: on Weights & Biases, or as a table over studies. The local record stays the authority."""

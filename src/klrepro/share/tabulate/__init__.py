@@ -1,0 +1,1 @@
+"""`klrepro tabulate`: a table and a figure over several studies."""

@@ -1,0 +1,103 @@
+"""A row for each arm, from its records. Summaries are not read, so one version of the scorers scores every row."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from statistics import fmean
+
+from klrepro.analysis.arms import ArmResult, average_arm, group_by_arm
+from klrepro.analysis.results import RunResult, read_runs
+from klrepro.protocol.rules import Protocol
+from klrepro.record.manifest import Manifest
+from klrepro.record.planned_runs import read_planned_runs
+from klrepro.record.store import list_records
+from klrepro.share.tabulate.places import Place
+from klrepro.util.digests import digest_of_value
+from klrepro.util.errors import InputError
+
+# An id stands for one question in these. In other data it may be a row's number, so all of the data must agree.
+_FIXED_IDS = ("gsm8k", "generated")
+
+
+@dataclass(frozen=True)
+class Row:
+    label: str
+    folder: Path
+    runs: list[RunResult]
+    result: ArmResult
+    steps: list[float]
+    """By epoch, as a mean over seeds."""
+    problems: str
+    """The same for rows that were tested on the same problems."""
+
+    @property
+    def first(self) -> Manifest:
+        return self.runs[0].manifest
+
+    @property
+    def tested_on(self) -> str:
+        return f"{self.first.problems['test']:,} {self.first.dataset.name} test problems ({self.problems})"
+
+
+def read_rows(places: Sequence[Place], protocol: Protocol) -> tuple[list[Row], list[str]]:
+    """Also returns what a reader must be told about their runs."""
+    read = cache(lambda study: read_runs(study, read_planned_runs(study)) if list_records(study) else [])
+    rows: list[Row] = []
+    notes: list[str] = []
+    for place in places:
+        runs = [run for run in read(place.study) if place.arm in (None, run.manifest.arm)]
+        arms = group_by_arm(runs)
+        for arm, ended in arms.items():
+            label = place.label if place.names_one and len(arms) == 1 else f"{place.label}: {arm}"
+            rows.append(_row(label, place.study, ended, protocol))
+            notes += _cautions(label, ended, protocol)
+        notes += _left_out(place, runs)
+    if not rows:
+        raise InputError(f"No run has ended in {', '.join(str(each.study / (each.arm or '')) for each in places)}.")
+    for label, count in Counter(row.label for row in rows).items():
+        if count > 1:
+            raise InputError(f"{count} rows would be called '{label}'. Give each its own label, as LABEL=DIR.")
+    return rows, notes
+
+
+def _row(label: str, folder: Path, runs: list[RunResult], protocol: Protocol) -> Row:
+    problems = {_problems_of(run) for run in runs}
+    if len(problems) > 1:
+        raise InputError(f"The seeds of '{label}' answered different problems. Run: klrepro verify {folder}")
+    result = average_arm(runs, protocol.confidence)
+    evaluated = [[event["step"] for event in run.history.of("evaluation")] for run in runs]
+    steps = [fmean(each[: epoch.epoch + 1][-1] for each in evaluated) for epoch in result.epochs]
+    return Row(label, folder, runs, result, steps, problems.pop())
+
+
+def _problems_of(run: RunResult) -> str:
+    """Not the data's revision alone, which also changes with the training problems and the prompt."""
+    data = run.manifest.dataset
+    golds = sorted((answer.id, answer.gold) for answer in run.record.read_answers("test", 0))
+    return digest_of_value([data.name if data.name in _FIXED_IDS else data.revision, golds])[:8]
+
+
+def _cautions(label: str, runs: Sequence[RunResult], protocol: Protocol) -> list[str]:
+    seeds = {
+        "Stopped by the guard, and counted at the last evaluated epoch": [
+            run.manifest.seed for run in runs if run.manifest.status == "stopped"
+        ],
+        "Collapsed, and counted": [run.manifest.seed for run in runs if run.has_collapsed(protocol.collapse_rule)],
+    }
+    return [f"{what}: '{label}', {_seeds(found)}." for what, found in seeds.items() if found]
+
+
+def _left_out(place: Place, runs: Sequence[RunResult]) -> list[str]:
+    expected = {*read_planned_runs(place.study).runs, *((run.manifest.arm, run.manifest.seed) for run in runs)}
+    missing: dict[str, list[int]] = {}
+    for arm, seed in sorted(expected - {(run.manifest.arm, run.manifest.seed) for run in runs if run.has_ended}):
+        if place.arm in (None, arm):
+            missing.setdefault(arm, []).append(seed)
+    notes = [f"Unfinished or missing, and left out: '{place.label}', {arm}, {_seeds(s)}." for arm, s in missing.items()]
+    return notes or [f"Without a run, and left out: '{place.label}'."] * (not runs)
+
+
+def _seeds(seeds: Sequence[int]) -> str:
+    return f"seed{'s' * (len(seeds) > 1)} {', '.join(map(str, seeds))}"

@@ -1,0 +1,116 @@
+"""The rows as Markdown and LaTeX, for reading, and as CSV, for computing."""
+
+import csv
+import io
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from klrepro.record.scores import SCORES
+from klrepro.report.escaping import csv_text, latex_text, markdown_text, one_line
+from klrepro.report.parts import Section, Table
+from klrepro.report.render import section_as_markdown
+from klrepro.util.numbers import number, percent, points
+
+Found = dict[str, Any]
+
+_INTERVAL = re.compile(r" \(([-+.\d]+ to [-+.\d]+)\)$")
+
+
+def as_markdown(found: Found) -> str:
+    tables = section_as_markdown(Section("", "", tables=_tables(found)))
+    return tables + "\n\n" + "".join(f"- {markdown_text(note)}\n" for note in found["notes"])
+
+
+def as_latex(found: Found) -> str:
+    """Each interval stands below its value, or the table would be wider than a page."""
+    lines = ["% Needs booktabs.", *(f"% {one_line(note)}" for note in found["notes"])]
+    for table in _tables(found):
+        columns = "l" + "".join("l" if name in ("Problems", "Score") else "r" for name in table.header[1:])
+        lines += ["", f"% {one_line(table.caption)}", rf"\begin{{tabular}}{{@{{}}{columns}@{{}}}}", r"\toprule"]
+        lines += [_latex_row([latex_text(name) for name in table.header]), r"\midrule"]
+        for label, *cells in table.rows:
+            parts = [[*_INTERVAL.split(cell), ""] for cell in cells]
+            lines.append(_latex_row([latex_text(label), *(latex_text(part[0]) for part in parts)]))
+            if any(intervals := [part[1] for part in parts]):
+                lines.append(_latex_row(["", *(ends and rf"{{\scriptsize {ends}}}" for ends in intervals)]))
+        lines += [r"\bottomrule", r"\end{tabular}"]
+    return "\n".join(lines) + "\n"
+
+
+def as_csv(found: Found) -> str:
+    lines = [_csv_line(row, found) for row in found["rows"]]
+    writer = csv.DictWriter(content := io.StringIO(), lines[0], lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(lines)
+    return content.getvalue()
+
+
+def _tables(found: Found) -> list[Table]:
+    level = f"{found['confidence']:.0%} intervals"
+    caption = (
+        f"Test accuracy before training and at the last epoch, and the gain in points, with {level} over problems and "
+        f"seeds. Steps and training samples are means over seeds. Scorer version {found['scorer_version']}."
+    )
+    differ = len({row["problems"] for row in found["rows"]}) > 1  # then the table itself says so, wherever it is copied
+    header = ["Arm", *["Problems"] * differ, "Seeds", "Steps", "Samples", "Score", "Start", "End", "Gain"]
+    tables = [Table(header, [_scores(row, score, differ) for row in found["rows"] for score in SCORES], caption)]
+    if found["comparisons"]:
+        caption = (
+            f"Final scores minus those of '{found['baseline']}', in points, paired by seed, with {level} over seeds. "
+            "p is from a paired t test, with Holm's correction over the rows."
+        )
+        rows = []
+        for label in dict.fromkeys(each["b"] for each in found["comparisons"]):
+            pairs = [_comparison(found, label, score) for score in SCORES]
+            cells = [(points(each["difference"], each["interval"]), number(each["p_holm"], ".2g")) for each in pairs]
+            rows.append([label, str(len(pairs[0]["seeds"])), *(cell for both in cells for cell in both)])
+        tables.append(
+            Table(["Arm", "Shared seeds", "Strict difference", "p", "Lenient difference", "p"], rows, caption)
+        )
+    return tables
+
+
+def _scores(row: Found, score: str, names_problems: bool) -> list[str]:
+    about = [row["label"], *[f"{row['n']:,} {row['dataset']}"] * names_problems]
+    about += [str(len(row["seeds"])), f"{row['steps']:,.0f}", f"{row['samples']:,.0f}"]
+    start, end = (percent(each[score], each[f"{score}_interval"]) for each in (row["epochs"][0], row["epochs"][-1]))
+    after = [end, points(row["gain"][score]["difference"], row["gain"][score]["interval"])] if row["gain"] else []
+    return [*(cell * (score == SCORES[0]) for cell in about), score, start, *(after or ["-", "-"])]
+
+
+def _comparison(found: Found, label: str, score: str) -> Found:
+    return next((each for each in found["comparisons"] if (each["b"], each["score"]) == (label, score)), {})
+
+
+def _latex_row(cells: Sequence[str]) -> str:
+    return " & ".join(cells) + r" \\"
+
+
+def _csv_line(row: Found, found: Found) -> dict[str, object]:
+    line: dict[str, object] = {
+        key: csv_text(row[key]) for key in ("label", "study", "arm", "model", "dataset", "problems")
+    }
+    line |= {
+        "n": row["n"],
+        "seeds": len(row["seeds"]),
+        "steps": f"{row['steps']:.10g}",
+        "samples": f"{row['samples']:.12g}",
+    }
+    values: dict[str, float | None] = {}
+
+    def add(name: str, value: float | None, interval: Sequence[float] | None) -> None:
+        values.update(zip((name, f"{name}_low", f"{name}_high"), (value, *(interval or (None, None))), strict=True))
+
+    for score in SCORES:
+        for when, epoch in (("start", row["epochs"][0]), ("end", row["epochs"][-1] if row["gain"] else {})):
+            add(f"{score}_{when}", epoch.get(score), epoch.get(f"{score}_interval"))
+        gain = row["gain"][score] if row["gain"] else {}
+        add(f"{score}_gain", gain.get("difference"), gain.get("interval"))
+        if found["baseline"]:
+            pair = _comparison(found, row["label"], score)
+            add(f"{score}_difference", pair.get("difference"), pair.get("interval"))
+            values[f"{score}_p_holm"] = pair.get("p_holm")
+    for name, value in values.items():
+        line[name] = "" if value is None else format(value, ".6g" if name.endswith("p_holm") else "z.6f")
+    return line

@@ -1,0 +1,161 @@
+"""`klrepro tabulate`, on constructed records and on the committed ones."""
+
+import csv
+import json
+import shutil
+import subprocess
+
+import pytest
+from matplotlib.figure import Figure
+from scipy import stats
+from typer.testing import CliRunner
+
+from klrepro.cli import app
+from klrepro.record.manifest import Source
+from klrepro.share.tabulate.command import tabulate
+from klrepro.share.tabulate.figure import draw
+from klrepro.share.tabulate.tables import as_csv, as_latex, as_markdown
+from klrepro.util.errors import InputError
+from records import SMALL, expect_run, write_record
+from workspace import ROOT
+
+FINALS = {"a": {"kl_ppo": (5, 6, 7), "no_kl": (4, 4, 4)}, "lr=1": {"kl_ppo": (8, 9, 7, 1)}}
+HOSTILE = r"=_[a](b) | $\frac{ & 100% <i>"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("studies")
+    for name, arms in FINALS.items():
+        for arm, finals in arms.items():
+            for seed, final in enumerate(finals, 1):
+                write_record(folder / name, arm=arm, seed=seed, strict=(2, 3, final))
+    write_record(folder / "fewer", settings="data.test=8 data.dev=10")
+    write_record(folder / "late", seed=9)
+    write_record(folder / "begun", status="unfinished")
+    (folder / "empty").mkdir()
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def in_folder(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+
+
+def labels(*arguments):
+    return [row["label"] for row in tabulate(arguments)["rows"]]
+
+
+def test_the_command_pairs_by_seed_across_folders_and_writes_every_format(tmp_path):
+    arguments = ["tabulate", "Old=a/mini", "lr=1e-5=lr=1/mini", "--baseline", "no_kl", "--out", str(tmp_path)]
+    found = json.loads(CliRunner().invoke(app, [*arguments, "--json"], catch_exceptions=False).stdout)
+    row = found["rows"][2]
+    assert (row["label"], row["steps"], row["samples"], row["seeds"]) == ("lr=1e-5", 2, 128, [1, 2, 3, 4])
+    assert row["gain"]["strict"]["difference"] == pytest.approx(0.425)
+
+    old, new = (each for each in found["comparisons"] if each["score"] == "strict")
+    test = stats.ttest_rel([0.8, 0.9, 0.7], [0.4] * 3)
+    assert (new["a"], new["b"], new["seeds"]) == ("Old: no_kl", "lr=1e-5", [1, 2, 3])
+    assert [new["difference"], *new["interval"]] == pytest.approx([0.4, *test.confidence_interval()])
+    assert (new["p_holm"], old["p_holm"]) == pytest.approx((2 * test.pvalue, old["p"]))
+
+    *_, baseline, line = csv.DictReader((tmp_path / "table.csv").open())
+    wanted = {"strict_start": 0.2, "strict_end": 0.625, "lenient_end": 0.725, "strict_difference": 0.4, "samples": 128}
+    assert ({key: float(line[key]) for key in wanted}, baseline["strict_difference"]) == (wanted, "")
+    assert "| lr=1e-5 | 3 | +40.0 (+15.2 to +64.8) | 0.04 |" in (tmp_path / "table.md").read_text()
+    assert "lr=1e-5 & 4 & 2 & 128 & strict & 20.0\\% & 62.5\\% & +42.5" in (tmp_path / "table.tex").read_text()
+    assert [(tmp_path / f"figure.{end}").read_bytes()[1:4] for end in ("png", "pdf")] == [b"PNG", b"PDF"]
+
+
+def test_a_committed_studys_rows_are_those_of_its_summary():
+    study = ROOT / "results/reference/overlap"
+    arms, rows = json.loads((study / "summary.json").read_text())["arms"], tabulate([str(study)])["rows"]
+    for arm, row in zip(arms, rows, strict=True):
+        assert (row["gain"]["strict"], row["samples"]) == (arm["gain"]["strict"], arm["epochs"][-1]["samples"])
+        assert row["epochs"][-1]["strict_interval"] == arm["epochs"][-1]["strict_interval"]
+        assert [epoch["steps"] for epoch in row["epochs"]] == [0, 3, 6, 9, 12]
+
+
+def test_rows_are_named_after_their_labels_or_their_folders():
+    assert labels("PPO=a/mini/kl_ppo", "a/mini/no_kl/", "Mine=late") == ["PPO", "mini: no_kl", "Mine/mini: kl_ppo"]
+    assert labels("late/mini", "lr=1/mini") == ["late/mini: kl_ppo", "lr=1/mini: kl_ppo"]
+    assert labels(f"{'long ' * 99}\n=late/mini") == [("long " * 99).strip()]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "baseline", "cause"),
+    [
+        (["A=a/mini", "B=fewer/mini"], "B", "different problems: 10 generated test .*, and 8 generated test"),
+        (["A=a/mini", "B=late/mini"], "B", "No row shares a seed with 'B'"),
+        (["A=a/mini", "B=late/mini"], "kl_ppo", "names 2 rows. Choose from: 'A: kl_ppo', 'B'"),
+        (["a/mini"], "grpo", "names no rows"),
+        (["late/mini"], "kl_ppo", "the only row"),
+        (["A=late/mini", "A=fewer/mini"], None, "2 rows would be called 'A'"),
+        (["A=nowhere"], None, "names no folder"),
+        (["A="], None, "names no folder"),
+        ([" =a/mini"], None, "empty label"),
+        (["a/mini/kl_ppo/seed-1"], None, "a single run"),
+        (["empty"], None, "holds no study"),
+        (["begun"], None, "No run has ended in begun/mini"),
+    ],
+)
+def test_bad_input_is_named_and_nothing_is_written(tmp_path, arguments, baseline, cause):
+    with pytest.raises(InputError, match=cause):
+        tabulate(arguments, baseline, tmp_path)
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(("name", "pairs"), [("generated", True), ("own", False)])
+def test_other_training_problems_pair_only_where_ids_name_the_questions(tmp_path, name, pairs):
+    for revision in "12":
+        write_record(tmp_path / revision, dataset=Source(name=name, revision=revision))
+    arguments = [f"{revision}={tmp_path / revision}/mini" for revision in "12"]
+    if pairs:
+        assert [each["interval"] for each in tabulate(arguments, "1")["comparisons"]] == [None, None]
+    else:
+        with pytest.raises(InputError, match="different problems"):
+            tabulate(arguments, "1")
+
+
+def test_what_is_left_out_or_unlike_is_said(tmp_path):
+    other = Source(name="another", revision="2")
+    write_record(tmp_path, strict=(2, 3, 4), model=other)
+    write_record(tmp_path, seed=2, strict=(2, 8), status="stopped", epochs=2, model=other)
+    write_record(tmp_path, seed=3, strict=(2, 9), status="unfinished", model=other)
+    expect_run(tmp_path / "mini", "kl_ppo", 4)
+    found = tabulate([f"B={tmp_path}/mini", "A=a/mini/no_kl", "L=late/mini"], "A")
+    assert (found["rows"][0]["epochs"][-1]["strict"], found["rows"][0]["steps"]) == (pytest.approx(0.6), 1.5)
+    for part in ("epoch: 'B', seed 2.", "'B', kl_ppo, seeds 3, 4.", "'B' starts from another", "'L' shares no seed"):
+        assert part in as_markdown(found)
+
+
+def test_an_untrained_model_has_a_start_and_no_gain(tmp_path):
+    write_record(tmp_path, "start", "untrained", strict=[3], settings=SMALL)
+    found = tabulate([f"S={tmp_path}/start"], out=tmp_path / "out")
+    (line,) = csv.DictReader(as_csv(found).splitlines())
+    assert (found["rows"][0]["gain"], line["strict_start"], line["strict_gain"]) == (None, "0.300000", "")
+    assert "| S | 1 | 0 | 0 | strict | 30.0% (10.8 to 60.3) | - | - |" in as_markdown(found)
+
+
+def test_different_problems_have_their_own_panels_and_labels_stay_text():
+    found = tabulate([f"{HOSTILE}=lr=1/mini", "_\N{CJK UNIFIED IDEOGRAPH-4E2D}=fewer/mini"])
+    assert r"| =\_\[a\](b) \| \$\\frac{ \& 100% \<i\> | 10 generated | 4 |" in as_markdown(found)
+    assert next(csv.DictReader(as_csv(found).splitlines()))["label"] == f"'{HOSTILE}"
+    draw(found["rows"], figure := Figure(layout="constrained"))
+    legends = [[text.get_text() for text in part.legends[0].get_texts()] for part in figure.subfigs]
+    assert legends == [[HOSTILE], ["_(U+4E2D)"]]
+    curves = [[list(values) for values in axes.lines[0].get_data()] for axes in figure.subfigs[0].axes]
+    assert curves == [
+        [spent, pytest.approx(scores)]
+        for scores in ([0.2, 0.3, 0.625], [0.3, 0.4, 0.725])
+        for spent in ([0, 1, 2], [0, 64, 128])
+    ]
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
+def test_the_latex_compiles_and_the_figure_draws_with_any_label(tmp_path):
+    found = tabulate([f"{HOSTILE}=lr=1/mini", "[*#~^=a/mini"], HOSTILE, tmp_path)
+    page = rf"\documentclass{{article}}\usepackage{{booktabs}}\begin{{document}}{as_latex(found)}\end{{document}}"
+    (tmp_path / "page.tex").write_text(page)
+    done = subprocess.run(["pdflatex", "-interaction=nonstopmode", "page.tex"], cwd=tmp_path, capture_output=True)
+    assert done.returncode == 0, done.stdout
