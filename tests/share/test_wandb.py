@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import time
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -69,13 +70,14 @@ def blocks_of(server):
 
 
 def assert_it_is_our_report(server, study, summary_id):
-    report, blocks = build_report(study, None), blocks_of(server)
+    report, blocks = replace(build_report(study, None), lists_contents=False), blocks_of(server)
     shared = "\n".join(block.get("content", "") for block in blocks).splitlines()
     for part in re.split(r"^#+ ", text_files(study, report)["report.md"], flags=re.MULTILINE)[1:]:
         title, *lines = re.sub(r"!\[.*\n\n.*", "", part).splitlines()  # a figure and its caption
         if title not in ("Departures from the post", "Provenance"):
             assert [line for line in lines if line not in shared] == []
 
+    assert [line for line in shared if re.search(r"\]\((?!https?://)", line)] == []
     grids = [block["metadata"] for block in blocks if block["type"] == "panel-grid"]
     shown = [
         key

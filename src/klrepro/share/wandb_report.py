@@ -47,7 +47,8 @@ def figure_key(chart: Chart) -> str:
 def shared_report(study: Study, reference: Summary | None) -> Report:
     """Without the two sections that quote the user's own settings, which may hold paths."""
     report, kept_local = build_report(study, reference), (departures(study).title, provenance(study).title)
-    return replace(report, sections=[section for section in report.sections if section.title not in kept_local])
+    sections = [section for section in report.sections if section.title not in kept_local]
+    return replace(report, sections=sections, lists_contents=False)  # its links would lead nowhere on W&B
 
 
 def build_wandb_report(
