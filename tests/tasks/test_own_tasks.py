@@ -58,15 +58,18 @@ def test_a_hub_data_set_keeps_its_test_split(folder, monkeypatch):
 
 def test_faulty_rows_are_named_and_left_out(folder):
     faulty = [{"question": " ", "answer": 1}, {"question": "what is  2 and 1,000?", "answer": "1,002"}, {"answer": 3}]
+    faulty.append({"question": "Total", "answer": 8028})
     data = data_of(save(folder, ROWS + faulty), test_source=save(folder, ROWS[:2], "held.jsonl"))
-    overlap, empty, repeat = rows_left_out(data)
+    overlap, empty, repeat, total = rows_left_out(data)
+    assert total.endswith("line 12).")
     assert ("test problems: 2" in overlap, "line 9" in empty, "line 11" in empty) == (True, True, True)
     assert ("line 10, as " in repeat, repeat.endswith("line 3).")) == (True, True)
     assert [each.gold for each in study_splits(data)["train"]] == ["1002", "1003", "1004", "1005"]
 
 
 @pytest.mark.parametrize(
-    ("answer", "gold"), [("$1,200", "1200"), (2.50, "2.5"), ("3+4=7\n#### 7", "7"), (1e21, "1" + "0" * 21), (0, "0")]
+    ("answer", "gold"),
+    [("$1,200", "1200"), (2.50, "2.5"), ("1.25E+03", "1250"), ("3+4=7\n#### 7", "7"), (1e21, "1" + "0" * 21), (0, "0")],
 )
 def test_a_gold_takes_the_form_that_the_strict_score_compares(folder, answer, gold):
     problem = study_splits(data_of(save(folder, [{"question": "?", "answer": answer}, *ROWS])))["train"][0]

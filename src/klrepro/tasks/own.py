@@ -15,7 +15,7 @@ from klrepro.tasks.prompts import asked_with, fields_of
 from klrepro.util.errors import InputError, brief, unknown_name
 from klrepro.util.tables import Row, column_name, read_rows
 
-_NUMBER = re.compile(r"-?(\d+|[1-9]\d{0,2}(,\d{3})+)(\.\d+)?", re.ASCII)
+_NUMBER = re.compile(r"-?(\d+|[1-9]\d{0,2}(,\d{3})+)(\.\d+)?([eE][+-]?\d\d?)?", re.ASCII)
 _GROUPED_OR_DECIMAL = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
 _MAX_NAMED = 5
 
@@ -109,6 +109,9 @@ def _problems(rows: Iterable[Row], data: Data, seen: dict[str, Problem], found: 
         question, answer, *others = (_text(row.values.get(name), row.place, name) for name in columns)
         if not (question and answer):
             found.left_out["without a question or an answer"].append(row.place)
+            continue
+        if question.casefold().rstrip(":") in ("total", "grand total", "sum"):
+            found.left_out["as a spreadsheet's total"].append(row.place)
             continue
         working, _, answer = answer.rpartition("####")  # as in GSM8K
         gold, working = _gold(answer, row), others[-1] if data.solution_column else working.strip()

@@ -34,7 +34,7 @@ class StoppingAgentLoop(SingleTurnAgentLoop):
 
 @cache
 def _reward_terms(folder: str) -> list[Term]:
-    return parse_reward(Path(folder, REWARD_FILE).read_text())
+    return parse_reward(Path(folder, REWARD_FILE).read_text(encoding="utf-8"))
 
 
 def finish_reason(token_ids: Sequence[int], stop_ids: Collection[int], max_tokens: int) -> str:
