@@ -25,18 +25,27 @@ def wrong(gold):
     return HOSTILE, "length"
 
 
+def mistaken(gold):
+    return f"#### 9{gold}", "stop"
+
+
 def misformatted(gold):
     return f"It is {gold}.", "stop"
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    results, sizes = tmp_path_factory.mktemp("results"), "data.test=30 data.dev=4"
-    before, after = [right] * 4 + [wrong] * 26, [wrong] + [right] * 26 + [misformatted] * 2 + [wrong]
-    write_record(results, strict=(before, before, after), settings=sizes)
-    write_record(results, arm="grpo", seed=7, strict=(3, 4, 5), settings=sizes)
-    write_reports(results / "mini", {"generated-test-0000": "<b>A question?</b>", "elsewhere": "Not this study's."})
-    return results / "mini"
+    """At the size of the claim, so that it has a verdict. Of 264 answers that become right, 64 had the number."""
+    results, rest = tmp_path_factory.mktemp("results"), [mistaken] * 500
+    before = [right] * 475 + [misformatted] * 64 + [mistaken] * 254 + [wrong] * 26 + rest
+    after = [wrong] + [right] * 738 + [misformatted] * 2 + [mistaken] * 78 + rest
+    for seed in (1, 2, 3):
+        write_record(results, "paper", seed=seed, strict=(before, before, after), settings="")
+    write_record(results, "paper", "grpo", 3, (475, 480, 500), settings="")
+    stop = {"status": "stopped", "epochs": 2, "events": [(2, "stopped", {})]}
+    write_record(results, "paper", "grpo", 7, (475, 478), settings="", **stop)
+    write_reports(results / "paper", {"gsm8k-test-0000": "<b>A question?</b>", "elsewhere": "Not this study's."})
+    return results / "paper"
 
 
 @pytest.fixture(scope="module")
@@ -52,30 +61,100 @@ def chromium():
 
 @pytest.fixture
 def page(chromium, folder):
-    page, complaints, requests = chromium.new_page(viewport={"width": 360, "height": 700}), [], []
+    page, complaints, requests = chromium.new_page(viewport={"width": 390, "height": 700}), [], []
     page.on("console", lambda message: complaints.append(message.text))
     page.on("pageerror", lambda error: complaints.append(error))
     page.on("request", lambda request: requests.append(request.url))
     page.goto((folder / "report.html").as_uri())
-    expect(page.locator("#count")).to_have_text("1 to 20 of 30 problems", timeout=60_000)
+    expect(page.locator("#count")).to_have_text("1 to 20 of 1319 problems", timeout=60_000)
     yield page
     assert complaints == []
-    assert [url for url in requests if not url.startswith("data:")] == [page.url]
+    assert {url.partition("#")[0] for url in requests if not url.startswith("data:")} == {
+        (folder / "report.html").as_uri()
+    }
     page.close()
 
 
+def choose(page, **values):
+    for key, value in values.items():
+        page.select_option(f"#{key}", value)
+
+
+def expect_shown(page, count, **values):
+    expect(page.locator("#count")).to_have_text(f"{count} problems")
+    assert {key: page.input_value(f"#{key}") for key in values} == values
+
+
 def test_the_filters_choose_the_right_problems(page):
-    for outcome, count in {"fixed": "1 to 20 of 23", "broken": "1 to 1 of 1", "misformatted": "1 to 2 of 2"}.items():
-        page.select_option("#outcome", outcome)
-        expect(page.locator("#count")).to_have_text(f"{count} problems")
-    expect(page.locator("article").first).to_contain_text("generated-test-0027")
-    page.select_option("#outcome", "truncated")
-    page.select_option("#epoch", "1")
+    choose(page, outcome="misformatted")
+    expect_shown(page, "1 to 2 of 2")
+    expect(page.locator("article").first).to_contain_text("gsm8k-test-0739")
+    choose(page, outcome="truncated", epoch="1")
     page.click("#next")
-    expect(page.locator("#count")).to_have_text("21 to 26 of 26 problems")
-    page.select_option("#arm", "grpo")
-    expect(page.locator("#count")).to_have_text("0 problems")
-    expect(page.locator("#seed")).to_have_value("7")
+    expect_shown(page, "21 to 26 of 26")
+    choose(page, arm="grpo")
+    expect_shown(page, "0", seed="3", epoch="1")
+
+
+def test_fixed_and_broken_name_their_score_and_agree_with_the_table_of_runs(page):
+    choose(page, outcome="fixed")
+    expect(page.locator("#meaning")).to_contain_text(
+        "by the strict score. 64 of these 264 already had the right number"
+    )
+    for score, outcome, count in (
+        ("strict", "fixed", 264),
+        ("strict", "broken", 1),
+        ("lenient", "fixed", 202),
+        ("lenient", "broken", 1),
+    ):
+        choose(page, outcome=outcome, score=score)
+        expect_shown(page, f"1 to {min(20, count)} of {count}")
+        expect(page.locator("#meaning")).to_contain_text(f"by the {score} score")
+        expect(page.locator(f'td[data-label="{outcome.capitalize()}, {score}"]').first).to_have_text(str(count))
+
+
+def test_the_choice_survives_back_a_reload_and_a_shared_link(page):
+    chosen = {"arm": "grpo", "seed": "3", "outcome": "fixed", "score": "lenient"}
+    choose(page, **chosen)
+    expect_shown(page, "1 to 20 of 25")
+    page.click("#next")
+    link = page.url
+    for leave_and_return in (
+        lambda: (page.goto("about:blank"), page.go_back()),
+        lambda: (page.click("nav a"), page.reload()),
+        lambda: (page.goto("about:blank"), page.goto(link)),
+    ):
+        leave_and_return()
+        expect_shown(page, "21 to 25 of 25", **chosen)
+    expect(page.locator("#arm")).to_be_in_viewport()
+    choose(page, arm="kl_ppo")
+    expect_shown(page, "1 to 20 of 202")
+    page.go_back()
+    expect_shown(page, "21 to 25 of 25", **chosen)
+
+
+def test_a_link_to_what_is_not_there_shows_what_the_controls_say(page):
+    page.goto(page.url + "#arm=gone&seed=2&epoch=99&outcome=constructor&score=x&page=999")
+    expect_shown(page, "1301 to 1319 of 1319", arm="kl_ppo", seed="2", epoch="2", outcome="all", score="strict")
+
+
+def test_a_stopped_run_does_not_hold_later_ones_at_its_epoch(page):
+    choose(page, outcome="fixed", arm="grpo", seed="7")
+    expect_shown(page, "1 to 3 of 3", epoch="1")
+    choose(page, seed="3")
+    expect_shown(page, "1 to 20 of 25", epoch="2")
+
+
+def test_paging_works_below_the_list_and_stops_at_the_ends(page):
+    choose(page, arm="grpo", outcome="fixed")
+    expect_shown(page, "1 to 20 of 25")
+    page.click("#below .next")
+    expect_shown(page, "21 to 25 of 25")
+    expect(page.locator("article").first).to_be_in_viewport()
+    for button, count, number in (("#previous", "1 to 20", 1), ("#next", "21 to 25", 2)):
+        page.locator(button).evaluate("button => { button.click(); button.click() }")  # before it is drawn again
+        expect_shown(page, f"{count} of 25")
+        assert page.url.endswith(f"page={number}")
 
 
 def test_hostile_output_is_shown_as_text(page):
@@ -85,24 +164,31 @@ def test_hostile_output_is_shown_as_text(page):
     assert page.evaluate("[window.hacked, document.querySelectorAll('#answers img').length]") == [None, 0]
 
 
-def test_it_is_readable_at_phone_width(page):
-    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+def test_a_phone_opens_on_the_verdict_and_the_contents_lead_everywhere(page):
+    expect(page.locator(".finding")).to_contain_text("in 20 epochs' is REPRODUCED.")
+    assert page.locator(".finding").bounding_box()["y"] < 200
+    targets = page.locator("nav a").evaluate_all("links => links.map(link => link.hash.slice(1))")
+    assert targets == page.locator("h2").evaluate_all("headings => headings.map(heading => heading.id)")
+    page.locator("nav a").last.click()
+    expect(page.locator("#arm")).to_be_in_viewport()
+
+
+def test_nothing_is_cut_off_at_any_width(page):
+    too_wide = "all => all.filter(each => each.scrollWidth > each.clientWidth).map(each => each.innerText.slice(0, 60))"
+    for width in (1280, 768, 390, 320):
+        page.set_viewport_size({"width": width, "height": 700})
+        assert (width, page.locator("html, .table").evaluate_all(too_wide)) == (width, [])
+    cell = page.locator('td[data-label="Format part"]').first
+    assert cell.evaluate("cell => getComputedStyle(cell, '::before').content") == '"Format part"'
     widths = page.evaluate("[...document.images].map(image => image.naturalWidth && image.width)")
-    assert len(widths) >= 10
-    assert min(widths) > 300
+    assert (len(widths) >= 10, min(widths) > 280) == (True, True)
 
 
 def test_what_does_not_fit_is_left_out_last_and_said(folder):
     study = analyse(folder)
-    whole = build_browser(study, {"generated-test-0001": "?", "elsewhere": "?"})
+    whole = build_browser(study, {"gsm8k-test-0001": "?", "elsewhere": "?"})
     cut = build_browser(study, {}, budget=sum(len(chunk.packed) for chunk in whole.chunks) - 1)
-    kept = [(chunk.arm, chunk.epoch) for chunk in cut.chunks]
-    assert kept == [("kl_ppo", 0), ("kl_ppo", 2), ("grpo", 0), ("grpo", 2), ("kl_ppo", 1)]
-    assert "holds 5 of the 6 test evaluations" in cut.omissions
+    assert [chunk.epoch for chunk in cut.chunks] == [0, 2] * 4 + [0, 1] + [1] * 3
+    assert "holds 13 of the 14 test evaluations" in cut.omissions
     assert ("not at hand" in cut.omissions, "not at hand" in whole.omissions) == (True, False)
-    assert list(unpack(whole.questions)) == ["generated-test-0001"]
-
-
-def test_the_verdicts_need_no_sideways_scrolling_on_a_phone(page):
-    verdicts = page.locator(".table", has=page.locator("th", has_text="Verdict"))
-    assert verdicts.evaluate("table => table.scrollWidth - table.clientWidth") == 0
+    assert list(unpack(whole.questions)) == ["gsm8k-test-0001"]

@@ -53,8 +53,8 @@ def test_the_files_come_from_the_stored_answers(tmp_path):
         text = (folder / name).read_text()
         assert (
             text.index("NOT TESTED")
-            < text.index("What ran")
-            < text.index("Verdicts")
+            < text.rindex("What ran")
+            < text.rindex("Verdicts")
             < text.index("80.0% (49.0 to 94.3)")
         )
     for chart in report_of(folder)[0].charts:
@@ -62,7 +62,9 @@ def test_the_files_come_from_the_stored_answers(tmp_path):
         assert b"/Type3" not in (folder / f"figures/{chart.name}.pdf").read_bytes()
     grpo = list(csv.DictReader((folder / "tables/main.csv").read_text().splitlines()))[1]
     assert [float(grpo[key]) for key in ("strict_after", "strict_gain", "format_part")] == [0.8, 0.6, 0]
-    assert r"kl\_ppo & 2 & 20.0\% (" in (folder / "tables/main.tex").read_text()
+    latex = (folder / "tables/main.tex").read_text()
+    assert "{PPO with KL (2 seeds)}" in latex
+    assert r"Strict & 20.0\% (5.7 to 51.0) & 80.0\% (49.0 to 94.3) & +60.0 (" in latex
 
 
 def test_the_format_part_may_be_negative(tmp_path):
@@ -91,10 +93,18 @@ def test_a_troubled_study_says_so_at_the_top_and_in_its_figures(tmp_path):
         "2 of 3 runs: unfinished",
         "1 of 3 runs: stopped by the guard",
         "1 of 3 runs: collapsed",
+        "1 of 3 runs: rolled back by the guard",
+    ]
+    assert [caution.partition("(")[2] for caution in report.cautions[:2]] == [
+        "kl_ppo seed 2; grpo seed 1).",
+        "kl_ppo seed 1).",
     ]
     assert "| kl_ppo | 1 | stopped, collapsed | 2 of 4 |" in markdown
     assert "| 1 | 1e-05 |" in markdown
-    assert {"alert", "rollback", "stopped", "target", "stable"} <= drawn(section(report, "KL").charts[0])
+    assert {"alert", "target", "stable"} <= drawn(section(report, "KL").charts[0])
+    for title in ("Accuracy", "Stability", "KL", "Length and entropy"):
+        marks = {f"{mark}: kl_ppo seed 1" for mark in ("collapsed", "rollback", "stopped")}
+        assert marks <= drawn(section(report, title).charts[0])
 
 
 def test_a_study_without_one_step_still_gets_a_report(tmp_path):
@@ -112,15 +122,20 @@ def test_the_claimed_scores_are_drawn_only_where_the_claim_applies(tmp_path, stu
 
 
 @pytest.mark.parametrize(
-    ("sweep", "arms", "cell"),
+    ("sweep", "arms", "cell", "opening"),
     [
-        ("kl_target", ["target_0.015", "target_0.02"], "| target_0.02 | 50% |"),
-        ("overlap", ["overlap_0.1"], "| overlap_0.1 | - | 0.000481 | 100 |"),
-        ("collapse", ["kl_ppo_lr_x10", "no_kl_lr_x10"], "| 0.001 | 0 of 1 | 0 of 1 | undefined (0 to infinity) | 23 "),
-        ("throughput", ["separate_groups"], "| separate_groups | 100 | - | - |"),
+        ("kl_target", ["target_0.015", "target_0.02"], "| target_0.02 | 50% |", "Mean KL to the reference ranged from"),
+        ("overlap", ["overlap_0.1"], "| overlap_0.1 | - | 0.000481 | 100 |", "PPO with KL, overlap 0.1, took"),
+        (
+            "collapse",
+            ["kl_ppo_lr_x10", "no_kl_lr_x10"],
+            "| 0.001 | 0 of 1 | 0 of 1 | undefined (0 to infinity) | 23 ",
+            "At learning rate 0.001, 0 of 1 runs collapsed with KL and 0 of 1 without, which does not show",
+        ),
+        ("throughput", ["separate_groups"], "| separate_groups | 100 | - | - |", "PPO with KL, separate groups, took"),
     ],
 )
-def test_each_sweep_has_its_own_answer(tmp_path, sweep, arms, cell):
+def test_each_sweep_has_its_own_answer(tmp_path, sweep, arms, cell, opening):
     for arm in arms:
         write_record(
             tmp_path,
@@ -131,6 +146,7 @@ def test_each_sweep_has_its_own_answer(tmp_path, sweep, arms, cell):
         )
     report, markdown = report_of(tmp_path / sweep)
     assert cell in markdown
+    assert report.finding.startswith(opening)
     assert render_chart(report.sections[2].charts[0], ["png"])["png"].startswith(b"\x89PNG")
 
 

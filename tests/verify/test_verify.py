@@ -19,6 +19,7 @@ from klrepro.util.errors import InputError
 from klrepro.util.paths import REFERENCE_RESULTS
 from klrepro.verify.study import verify_study
 from records import SMALL, planned_run, write_record
+from workspace import ROOT
 
 RUN = "kl_ppo/seed-1"
 ANSWERS = f"{RUN}/answers/test-1.jsonl.gz"
@@ -160,9 +161,11 @@ def test_an_untouched_study_verifies_without_torch_and_without_a_write(folder, w
         (edit_json("summary.json", lambda s: s.update(runs=7)), "is damaged"),
         (lambda folder: (folder / "summary.json").write_text("{"), "summary.json is damaged"),
         (replace("report.md", "80.0% (49", "90.0% (49"), "report.md, line "),
-        (replace("report.html", '<td class="short">not tested', '<td class="short">reproduced'), "report.html, line "),
+        (replace("report.html", ">not tested<", ">reproduced<"), "report.html, line "),
         (replace("tables/main.csv", "0.800000", "0.900000"), "main.csv, line 3"),
-        (replace("tables/main.tex", "80.0", "90.0"), "main.tex, line 7"),
+        (replace("tables/main.tex", "80.0", "90.0"), "main.tex, line 11"),
+        (replace("report.html", "https://blog.", "https://other."), "it has 'https://other."),
+        (replace("report.html", "from 20.0% to 60.0%", "from 20.0% to 90.0%"), "report.html, line "),
         (edit_the_pages_answers, "epoch 1: they differ from the records, first in generated-test-0004"),
     ],
 )
@@ -268,3 +271,19 @@ def test_reports_are_compared_by_what_they_say(tmp_path):
     (folder / "report.html").write_text((folder / "report.html").read_text() + "<p>The claim holds.</p>")
     (fault,) = verify_study(folder).faults
     assert "it has 'The claim holds.'" in fault
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new"),
+    [
+        ("report.md", "| 1 of 1 | 0.0% |", "| 1 of 1 | 9.0% |"),
+        ("report.md", "| kl_ppo | 100% | 0 |", "| kl_ppo | 10% | 0 |"),
+        ("report.html", ">1: +0.0<", ">1: +9.0<"),
+        ("tables/main.tex", "10.7", "11.7"),
+    ],
+)
+def test_an_edited_figure_of_the_first_report_version_is_caught(tmp_path, name, old, new):
+    folder = shutil.copytree(ROOT / "tests/fixtures/released/pilot", tmp_path / "pilot")
+    replace(name, old, new)(folder)
+    (fault,) = verify_study(folder).faults
+    assert f"{name}, line" in fault

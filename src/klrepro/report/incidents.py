@@ -75,7 +75,7 @@ def _mark(study: Study, axes: Axes, place: Callable[[RunResult, int], tuple[floa
         marks = [(run, incident.step) for run, incident in found if incident.kind == kind]
         names = dict.fromkeys(f"{run.arm} seed {run.manifest.seed}" for run, _ in marks)
         for run, step in marks:
-            whose = f": {run.arm} seed {run.manifest.seed}" * (len(names) == 1)
+            whose = f": {run.arm} seed {run.manifest.seed}" * (len(names) == 1)  # more would crowd the legend
             look: Style = {"color": "black", "markersize": 4, "clip_on": False, "zorder": 4} | where
             axes.plot(*place(run, step), marker, label=label + whose, **look)
 

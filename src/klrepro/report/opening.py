@@ -104,14 +104,21 @@ def _training(study: Study) -> list[str]:
 def _format_part(arm: ArmResult) -> str:
     strict, lenient = arm.gain.strict, arm.gain.lenient
     if _holds_zero(strict.interval):
-        what = "That is no clear change"
+        what = "That is no clear change."
     elif strict.difference < 0:
-        what = "That is a loss"
+        what = "That is a loss."
+    elif lenient.difference <= 0:
+        what = "The gain is all answer format."
     else:
-        what = f"The gain is {'' if arm.gain.format_part > strict.difference / 2 else 'not '}mostly answer format"
+        what = f"The gain is {'' if arm.gain.format_part > lenient.difference else 'not '}mostly answer format."
+    change = (
+        "no clear change"
+        if _holds_zero(lenient.interval)
+        else f"a clear {'gain' if lenient.difference > 0 else 'loss'}"
+    )
     return (
-        f"{what}: if the right number counts in any form, the score went from {arm.epochs[0].lenient:.1%} to "
-        f"{arm.epochs[-1].lenient:.1%}, which is {'within' if _holds_zero(lenient.interval) else 'beyond'} chance."
+        f"{what} If the right number counts in any form, the score went from {arm.epochs[0].lenient:.1%} to "
+        f"{arm.epochs[-1].lenient:.1%}: {change}."
     )
 
 
@@ -126,13 +133,13 @@ def _other_arms(study: Study, others: Sequence[ArmResult]) -> str:
     if not tested:
         return f"{text}; these seeds allow no test between arms."
     wins = [
-        "{} over {}".format(*(labels[arm] for arm in ((each.b, each.a) if each.difference > 0 else (each.a, each.b))))
+        " clearly beat ".join(labels[arm] for arm in ((each.b, each.a) if each.difference > 0 else (each.a, each.b)))
         for each, p in tested
         if p < 1 - study.protocol.confidence
     ]
     if not wins:
-        return f"{text}; no two arms differ beyond chance."
-    return f"{text}. Beyond chance is the lead of {'; and of '.join(wins)}."
+        return f"{text}; no arm is clearly better than another."
+    return f"{text}. {'; '.join(wins)}."
 
 
 def _holds_zero(interval: Interval) -> bool:

@@ -10,7 +10,8 @@ POST_URL = "https://blog.hotdry.top/posts/2025/11/30/kl-regularized-ppo-threshol
 
 
 def study_sources(study: Study) -> list[Link]:
-    model, links = study.first.model, [Link("the post", POST_URL), Link("verl", "https://github.com/volcengine/verl")]
+    model = study.first.model
+    links = [Link("the blog post under test", POST_URL), Link("verl", "https://github.com/volcengine/verl")]
     if re.fullmatch(r"[0-9a-f]{40}", model.revision):  # a commit of the hub; a folder has a digest instead
         links.append(Link(model.name, f"https://huggingface.co/{model.name}/tree/{model.revision}"))
     return [*links, Link("GSM8K", "https://github.com/openai/grade-school-math")]

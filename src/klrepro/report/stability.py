@@ -37,7 +37,7 @@ def stability(study: Study) -> Section:
         for score in SCORES
     ]
     header = ["Arm", "Seed", "Rollbacks", "Final learning rate", "Strict dev", "Lenient dev", "Alerts"]
-    caption = "Dev scores in percent, at each epoch from 0. An alert changes nothing, and marks where a spell begins."
+    caption = "Dev scores in percent, at each epoch from 0. An alert only warns, once for as long as its cause lasts."
     return Section(STABILITY, text, charts, [Table(header, [_row(run) for run in study.runs], caption)], notes=lines)
 
 
@@ -54,7 +54,7 @@ def _row(run: RunResult) -> list[str]:
 def _alerts(run: RunResult) -> str:
     steps: dict[str, list[str]] = {}
     for alert in run.history.of("alert"):
-        name = alert.get("name", "an alert")
+        name: str = alert.get("name", "an alert")
         what = f"{DESCRIPTIONS[name]} over {alert['limit']:g}" if name in DESCRIPTIONS else _ALERTS.get(name, name)
         steps.setdefault(what, []).append(str(alert["step"]))
     return "; ".join(f"{what} at step{'s' * (len(at) > 1)} {listed(at)}" for what, at in steps.items()) or "none"

@@ -18,7 +18,7 @@ from klrepro.util.text import decode_text
 from klrepro.verify.versions import ReportVersion
 
 _BROWSER = re.compile(r'<h2( id="browser")?>Answers</h2>\n.*</script>\n', re.DOTALL)
-_LINK_TO_THE_BROWSER = ">Answers: read the model's own<"
+_LINK_TO_THE_BROWSER = ">The model's answers<"
 _CHUNK = re.compile(r'data-arm="([^"]*)" data-seed="(\d+)" data-epoch="(\d+)">([^<]*)<')
 
 _Content = list[tuple[int, str]]

@@ -1,0 +1,65 @@
+"""Any name of an arm, in LaTeX and in a legend."""
+
+import shutil
+import string
+import subprocess
+from dataclasses import replace
+
+import pytest
+from matplotlib.figure import Figure
+
+from klrepro.analysis.arms import average_arm
+from klrepro.analysis.study import analyse
+from klrepro.report.accuracy_charts import by_epoch
+from klrepro.report.drawing import render_chart
+from klrepro.report.escaping import latex_text
+from klrepro.report.exports import main_table_as_latex
+from klrepro.report.names import arm_labels
+from records import SMALL, write_record
+
+HOSTILE = [string.punctuation, r"\input{x}^^M%", "[1]*", "}\\\\&", "é ñ ş þ 中文 🙂 λ\u0301 \u202e\x00\n\n", "a--b?`''"]
+
+
+@pytest.fixture(scope="module")
+def study_of(tmp_path_factory):
+    write_record(results := tmp_path_factory.mktemp("results"))
+    study = analyse(results / "mini")
+
+    def renamed(*names):
+        runs = [replace(study.runs[0], manifest=study.first.model_copy(update={"arm": name})) for name in names]
+        return replace(study, runs=runs, arms={run.arm: average_arm([run], 0.95) for run in runs})
+
+    return renamed
+
+
+def test_arms_are_named_for_what_they_ran_and_stay_apart(tmp_path, study_of):
+    assert list(arm_labels(study_of("kl_ppo_lr_x3", "target_0.02", "_a", "a")).values()) == [
+        "PPO with KL, learning rate x3",
+        "PPO with KL, target 0.02",
+        "PPO with KL, a (_a)",
+        "PPO with KL, a (a)",
+    ]
+    write_record(tmp_path, settings=f"{SMALL} kl.placement=none")
+    assert arm_labels(analyse(tmp_path / "mini")) == {"kl_ppo": "PPO without KL"}
+
+
+def test_latex_gets_only_what_its_fonts_have():
+    assert latex_text("é 中 a--b|") == r"\'{e} (U+4E2D) a-{}-b\textbar{}"
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="pdflatex is not on PATH")
+def test_the_latex_table_compiles_with_any_name(tmp_path, study_of):
+    (tmp_path / "main.tex").write_text(main_table_as_latex(study_of(*HOSTILE)))
+    paper = r"\documentclass{article}\usepackage{booktabs}\begin{document}\input{main}\end{document}"
+    (tmp_path / "paper.tex").write_text(paper)
+    command = ["pdflatex", "-halt-on-error", "-no-shell-escape", "-draftmode", "-interaction=nonstopmode", "paper"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, errors="replace")
+    assert done.returncode == 0, done.stdout
+    assert "Missing character" not in (tmp_path / "paper.log").read_text(errors="replace")
+
+
+def test_a_name_that_starts_with_an_underscore_is_in_the_legend(study_of, monkeypatch):
+    shown = []
+    monkeypatch.setattr(Figure, "savefig", lambda figure, *_, **__: shown.extend(figure.legends[0].get_texts()))
+    render_chart(by_epoch(study_of("_mine", "other"), None)[0], ["png"])
+    assert [text.get_text() for text in shown] == ["_mine", "other"]
