@@ -111,5 +111,5 @@ def _save(figure: Figure, format: str) -> bytes:
     content = io.BytesIO()
     # Without dates and versions, the same records give the same files.
     metadata = dict.fromkeys(["Software"] if format == "png" else ["Creator", "Producer", "CreationDate"])
-    figure.savefig(content, format=format, dpi=240, metadata=metadata)
+    figure.savefig(content, format=format, dpi=200, metadata=metadata)
     return content.getvalue()
