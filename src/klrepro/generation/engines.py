@@ -83,6 +83,9 @@ class VllmEngine:
         set_vllm_environment(gpu)
         import vllm
 
+        if not gpu:  # answers are saved and counted by the batch, and a large one can take an hour there
+            self.batch_size = int(_ON_THE_CPU["max_num_seqs"])
+
         try:
             self._model = vllm.LLM(
                 str(folder),
