@@ -43,7 +43,7 @@ def lenient(gsm8k: Path) -> Iterator[Figure]:
     verify(parse("1"), parse("It is 1."))  # its first call compiles its patterns
     theirs, _ = timed(lambda: [verify(parse(gold), parse(output)) for output, gold in answers])
     rates = f"{len(answers) / ours:,.0f} against {len(answers) / theirs:,.0f} answers a second."
-    yield Figure("lenient scoring against math-verify", theirs / ours, "times as fast", at_least=30, detail=rates)
+    yield Figure("lenient scoring against math-verify", theirs / ours, "times as fast", at_least=50, detail=rates)
 
 
 def verify(gsm8k: Path) -> Iterator[Figure]:

@@ -16,6 +16,7 @@ from klrepro.record.answers import Answer
 from klrepro.record.manifest import Manifest, Source
 from klrepro.record.planned_runs import PlannedRuns, write_planned_runs
 from klrepro.record.store import RunRecord
+from klrepro.tasks import SCORER_VERSION
 from klrepro.tasks.prepare import load_splits
 from klrepro.tasks.problems import EVALUATED_SPLITS, Splits
 from klrepro.tasks.strict import strict_score
@@ -77,6 +78,7 @@ def _manifest(run: Run, seed: int, splits: Splits, record: RunRecord) -> Manifes
         config_hash=digest_of_value(run.config),
         changes=[],
         protocol_hash=protocol_hash(),
+        scorer_version=SCORER_VERSION,
         versions={},
         hardware={"gpus": [], "ranks": 8, "cores": 1, "processor": "none"},
         commit=None,

@@ -13,6 +13,7 @@ from klrepro.record.answers import Answer
 from klrepro.record.manifest import Manifest, Source
 from klrepro.record.planned_runs import read_planned_runs, write_planned_runs
 from klrepro.record.store import RunRecord
+from klrepro.tasks import SCORER_VERSION
 from klrepro.tasks.generated import generate_splits
 from klrepro.tasks.strict import strict_score
 from klrepro.train.supervisor.oom import next_remedy
@@ -100,6 +101,7 @@ def write_record(
         "changes": run.changes,
         "settings": run.settings,
         "protocol_hash": protocol_hash(),
+        "scorer_version": SCORER_VERSION,
         "versions": {"verl": "0.9.1"},
         "hardware": {"gpus": gpus, "ranks": run.recipe.hardware.ranks, "cores": 2, "processor": "a processor"},
         "commit": None,

@@ -6,7 +6,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from klrepro.analysis.answer_files import compare_files, score_file
+from klrepro.analysis.answer_files import compare_files, describe_scores, score_file
+from klrepro.analysis.columns import Columns
 from klrepro.util import tables
 from klrepro.util.errors import InputError
 
@@ -33,9 +34,9 @@ def saved(folder, name, content):
     return folder / name
 
 
-def harness_log():
+def harness_log(mark="filter"):
     return jsonl(
-        {"doc_id": row["id"], "target": f"2+2=4\n#### {row['gold']}", "resps": [[row["output"]]], "filter": name}
+        {"doc_id": row["id"], "target": f"2+2=4\n#### {row['gold']}", "resps": [[row["output"]]], mark: name}
         for name in ("strict-match", "flexible-extract")
         for row in ROWS
     )
@@ -51,6 +52,13 @@ FORMS = {
     "columns.json": json.dumps({key: {str(n): row[key] for n, row in enumerate(ROWS)} for key in ROWS[0]}),
     "numbers.parquet": parquet(NUMBERS),
     "harness.jsonl": harness_log(),
+    "old-harness.jsonl": harness_log("filtered_resps"),
+    "public.jsonl": jsonl({"idx": row["id"], "model_output": row["output"], "answer": row["gold"]} for row in ROWS),
+    "agreeing.jsonl": jsonl(row | {"response": row["output"], "answer": f"So\n#### {row['gold']}"} for row in ROWS),
+    "verl.parquet": parquet(
+        [{"id": row["id"], "responses": [row["output"]], "reward_model": {"ground_truth": row["gold"]}} for row in ROWS]
+    ),
+    "bracketed.txt": "[run 3] my answers\n" + CSV,
     "plain.csv": CSV,
     "utf16.csv": CSV.replace("\n", "\r\n").encode("utf-16"),
     "titled.csv": "My answers,,\n\n" + CSV.replace("id,output,gold", "ID,Output ,Ground Truth") + ",,\n\n",
@@ -81,7 +89,12 @@ def test_every_way_of_saving_gives_the_same_scores(tmp_path, name):
         ("a.jsonl", '{"output": null, "gold": 1}', "line 1: 'output' is empty"),
         ("a.jsonl", '{"output": "x", "gold": NaN}', "'gold' is not text or a number"),
         ("a.jsonl", '{"output": "x", "gold": true}', "'gold' is not text or a number"),
-        ("a.jsonl", '{"output": ["x", "y"], "gold": 1}', "holds 2 values"),
+        ("a.jsonl", '{"output": "x", "gold": [1, 2]}', "holds 2 values"),
+        ("a.jsonl", '{"output": "#### 1", "prediction": "2", "gold": 1}', "'output' and 'prediction' could each"),
+        ("a.jsonl", '{"output": "#### 1", "answer": "It is 2", "gold": 1}', "Choose with --output-column"),
+        ("a.csv", "output,gold,target\nx,1,1.0\nx,1,2\n", "line 3: the columns 'gold' and 'target'"),
+        ("a.csv", "id,problem_id,output,gold\n1,7,x,1\n2,7,x,1\n", "Choose with --id-column"),
+        ("a.jsonl", '{"text": "x", "answer": 1}', "The row has: text, answer. Name the output's column"),
         ("a.jsonl", '{"output": "x", "gold": 1, "gold": 2}', "two columns are named 'gold'"),
         ("a.json", "[" * 100_000, "not valid JSON"),
         ("a.csv", "text,answer\nx,1\n", "no header with the columns output and gold"),
@@ -110,6 +123,69 @@ def test_the_size_limit_counts_what_a_file_unpacks_to(tmp_path, monkeypatch, pac
     monkeypatch.setattr(tables, "MAX_BYTES", 5000)
     with pytest.raises(InputError, match="which is the limit"):
         score_file(saved(tmp_path, "a", pack(jsonl(ROWS * 500))))
+
+
+def test_one_row_with_a_chat_is_a_row(tmp_path):
+    row = {"prompt": [{"role": "user", "content": "q"}], "response": "#### 4", "gts": 4}
+    assert score_file(saved(tmp_path, "a.jsonl", jsonl([row])))["strict"] == 1
+
+
+def test_options_choose_the_columns_and_the_output_names_them(workspace):
+    saved(workspace.folder, "a.csv", "Key,output,My Text,Truth\nk,#### 4,#### 5,4\n")
+    options = ("--output-column", "My Text", "--gold-column", "truth", "--id-column", "Key")
+    found = json.loads(workspace.klrepro("score", "a.csv", *options, "--json").stdout)
+    assert (found["strict"], found["columns"]) == (0, {"output": "my_text", "gold": "truth", "id": "key"})
+
+
+def test_a_named_column_must_exist_in_one_of_the_files(tmp_path):
+    a = saved(tmp_path, "a.jsonl", jsonl(outcomes([1, 1], response="#### 0")))
+    b = saved(tmp_path, "b.jsonl", jsonl(outcomes([1, 1])))
+    assert compare_files(a, b, "strict", Columns(output="response"))["difference"] == 1
+    with pytest.raises(InputError, match="has the column 'respons', which --output-column names"):
+        compare_files(b, b, "strict", Columns(output="respons"))
+    with pytest.raises(InputError, match="there is no 'respons'"):
+        score_file(b, Columns(output="respons"))
+    with pytest.raises(InputError, match="both the output and the gold"):
+        score_file(b, Columns(output="gold", gold="gold"))
+
+
+@pytest.mark.parametrize(("texts", "warning"), [(["", " "], "empty in every row"), (["", "1"], "empty in 1 of 2")])
+def test_empty_answers_are_warned_of(tmp_path, texts, warning):
+    scores = score_file(saved(tmp_path, "a.jsonl", jsonl({"output": text, "gold": 1} for text in texts)))
+    assert warning in describe_scores(scores)
+
+
+SAMPLED = [["#### 1", "It is 1", "#### 2", "#### 2", "So 1"], ["#### 1", "#### 1", "#### 3"]]
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [{"id": id, "output": text, "gold": 1} for id, texts in enumerate(SAMPLED) for text in texts],
+        [{"responses": texts, "gold": 1} for texts in SAMPLED],
+        [{"doc_id": id, "resps": [texts], "target": 1, "filter": "maj"} for id, texts in enumerate(SAMPLED)] * 2,
+    ],
+)
+def test_samples_of_one_problem_give_pass_at_k_and_a_vote(tmp_path, rows):
+    scores = score_file(saved(tmp_path, "a.jsonl", jsonl(rows)))
+    assert scores["pass_at"] == pytest.approx({"1": (1 / 5 + 2 / 3) / 2, "2": 0.7, "3": 0.8})
+    assert scores["lenient_pass_at"]["2"] == pytest.approx(0.95)
+    assert (scores["n"], scores["majority_vote"], scores["lenient_majority_vote"]) == (8, 0.5, 1)
+
+
+def test_ids_that_two_problems_share_give_no_pass_at_k(tmp_path):
+    scores = score_file(saved(tmp_path, "a.jsonl", jsonl(outcomes([1]) + outcomes([1], gold=2))))
+    assert "pass_at" not in scores
+    assert "line 2: the id 0 has a second gold" in scores["warnings"][0]
+
+
+def test_a_harness_log_pairs_with_our_answers_to_the_same_problems(tmp_path):
+    ours = [{"id": f"gsm8k-test-{n:04d}", "output": "#### 5", "gold": 5 + n} for n in range(2)]
+    theirs = [{"doc_id": n, "resps": [[f"#### {5 + n}"]], "target": f"#### {5 + n}"} for n in (1, 0)]
+    a, b = saved(tmp_path, "a.jsonl", jsonl(ours)), saved(tmp_path, "b.jsonl", jsonl(theirs))
+    assert [compare_files(*pair, "strict")["difference"] for pair in ((a, b), (b, a))] == [0.5, -0.5]
+    with pytest.raises(InputError, match="two golds"):
+        compare_files(a, saved(tmp_path, "c.jsonl", jsonl(row | {"target": 9} for row in theirs)), "strict")
 
 
 def outcomes(rights, **more):

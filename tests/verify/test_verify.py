@@ -18,7 +18,7 @@ from klrepro.util.digests import digest_of_value
 from klrepro.util.errors import InputError
 from klrepro.util.paths import REFERENCE_RESULTS
 from klrepro.verify.study import verify_study
-from records import SMALL, planned_run, write_record
+from records import SMALL, planned_run, problems_of, write_record
 
 RUN = "kl_ppo/seed-1"
 ANSWERS = f"{RUN}/answers/test-1.jsonl.gz"
@@ -171,18 +171,24 @@ def test_a_change_is_named_with_its_place(folder, damage, message):
     assert message in "\n".join(verify_study(folder).faults)
 
 
-def test_a_newer_scorer_is_no_tampering_and_excuses_none(folder, monkeypatch):
-    monkeypatch.setattr("klrepro.record.scores.lenient_score", lambda output, gold: "####" in output)
-    for module in ("verify.study", "analysis.summary"):
-        monkeypatch.setattr(f"klrepro.{module}.SCORER_VERSION", 2)
-    found = verify_study(folder)
-    assert found.faults == []
-    assert "made with scorer version 1, and this klrepro has the newer version 2" in found.notes[0]
-    assert any("epochs[1].lenient is 0.7" in note for note in found.notes)
-    edit_json("summary.json", lambda summary: summary["runs"][0]["epochs"][1].update(strict=0.9))(folder)
-    edit_json("summary.json", lambda summary: summary["claims"][1].update(verdict="reproduced"))(folder)
-    edit_json("summary.json", lambda summary: summary["claims"][2].pop("reason"))(folder)
-    assert len(verify_study(folder).faults) == 3
+@pytest.mark.parametrize(("versions", "lenient"), [((1, 1), 0), ((1, 2), 0), ((2, 2), 1)])
+def test_a_study_keeps_the_scorer_that_it_began_with(tmp_path, versions, lenient):
+    """Only the second scorer sees that these answers run on."""
+    outputs = [f"#### {gold}\nWhat is 500 + 400?\n#### 900" for _, gold in problems_of("generated", "test", 10)]
+    for seed, version in enumerate(versions, 1):
+        write_record(tmp_path, seed=seed, strict=(outputs, outputs), scorer_version=version)
+    write_reports(folder := tmp_path / "mini", {})
+    summary, found = json.loads((folder / "summary.json").read_text()), verify_study(folder)
+    assert [run["epochs"][1]["lenient"] for run in summary["runs"]] == [lenient] * 2
+    assert (summary["scorer_version"], found.faults) == (versions[0], [])
+
+
+def test_an_older_scorer_excuses_no_change(folder):
+    edit_json("summary.json", lambda summary: summary.update(scorer_version=1))(folder)
+    edit_json("summary.json", lambda summary: summary["runs"][0]["epochs"][1].update(lenient=0.9))(folder)
+    assert len(verify_study(folder).faults) == 2
+    edit_json(f"{RUN}/manifest.json", lambda manifest: manifest.update(scorer_version=99))(folder)
+    assert "scorer_version is 99" in "\n".join(verify_study(folder).faults)
 
 
 def copy_run(to, *changes):

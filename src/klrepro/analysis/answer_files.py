@@ -1,18 +1,27 @@
 """`klrepro score` and `klrepro compare`."""
 
+import re
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from klrepro.analysis.samples import Sample, read_samples
-from klrepro.tasks.lenient import lenient_score
+from klrepro.analysis.columns import USUAL_NAMES, Columns
+from klrepro.analysis.samples import AnswerFile, Sample, read_answer_file
+from klrepro.tasks import SCORER_VERSION
+from klrepro.tasks.lenient import lenient_answer, lenient_score
+from klrepro.tasks.sampling import majority_vote, pass_at
 from klrepro.tasks.strict import strict_answer, strict_score
 from klrepro.util.errors import InputError
 
 SCORERS = {"strict": strict_score, "lenient": lenient_score}
 
+_GSM8K_ID = re.compile(r"gsm8k-(?:train|test)-(\d{4})")
 
-def score_file(path: Path) -> dict[str, Any]:
-    return score_samples(read_samples(path))
+
+def score_file(path: Path, columns: Columns | None = None) -> dict[str, Any]:
+    file = read_answer_file(path, columns or Columns())
+    scores = score_samples(file.samples)
+    return scores | {"columns": file.columns, "warnings": _warnings(path, file) + scores["warnings"]}
 
 
 def score_samples(samples: list[Sample]) -> dict[str, Any]:
@@ -27,18 +36,39 @@ def score_samples(samples: list[Sample]) -> dict[str, Any]:
         **{name: sum(row[name] for row in rows) / len(rows) for name in SCORERS},
         "format_rate": sum(strict_answer(sample.output) is not None for sample in samples) / len(rows),
         "repeated_ids": len(rows) - len({row["id"] for row in rows}),
+        "scorer_version": SCORER_VERSION,
+        "warnings": [],
+        **_sampling_scores(samples, rows),
         "rows": rows,
     }
 
 
 def describe_scores(scores: dict[str, Any]) -> str:
-    text = "{n:,} answers: strict {strict:.2%}, lenient {lenient:.2%}, in format {format_rate:.2%}".format(**scores)
-    repeats = f"\n{scores['repeated_ids']:,} rows repeat an earlier id, and each was counted."
-    return text + repeats * bool(scores["repeated_ids"])
+    shares = "strict {strict:.2%}, lenient {lenient:.2%}, in format {format_rate:.2%}".format(**scores)
+    lines = [f"{scores['n']:,} answer{'s' * (scores['n'] != 1)}: {shares}"]
+    if scores["repeated_ids"]:
+        lines.append(f"{scores['repeated_ids']:,} answers repeat an earlier id, and each was counted.")
+    for score, prefix in (("strict", ""), ("lenient", "lenient_")) if "pass_at" in scores else ():
+        passes = scores[f"{prefix}pass_at"]
+        shown = [
+            f"pass@{k} {share:.2%}" for k, share in passes.items() if int(k).bit_count() == 1 or int(k) == len(passes)
+        ]
+        vote = scores[f"{prefix}majority_vote"]
+        lines.append(f"{scores['problems']:,} problems, {score}: {', '.join(shown)}, majority vote {vote:.2%}")
+    if "columns" in scores:
+        lines.append(f"Read {_describe_columns(scores['columns'])}.")
+    return "\n".join(lines + [f"warning: {warning}" for warning in scores.get("warnings", [])])
 
 
-def compare_files(a: Path, b: Path, score: str) -> dict[str, Any]:
-    first, second = _by_id(a), _by_id(b)
+def compare_files(a: Path, b: Path, score: str, columns: Columns | None = None) -> dict[str, Any]:
+    """A named column is read from each file that has it."""
+    columns = columns or Columns()
+    files = [read_answer_file(path, columns, has_all=False) for path in (a, b)]
+    for role in USUAL_NAMES:
+        if (name := columns.named(role)) is not None and all(file.columns[role] != name for file in files):
+            raise InputError(f"Neither {a} nor {b} has the column '{name}', which --{role}-column names.")
+    first, second = (_by_id(file.samples) for file in files)
+    first, second = _numbered_like(first, second), _numbered_like(second, first)
     for path, samples, other_path, others in ((a, first, b, second), (b, second, a, first)):
         if lonely := [sample for id, sample in samples.items() if id not in others]:
             raise InputError(
@@ -66,24 +96,72 @@ def compare_files(a: Path, b: Path, score: str) -> dict[str, Any]:
         "confidence": confidence,
         "ci": list(paired_interval(fixed, broken, len(pairs), confidence)),
         "p": mcnemar_p(fixed, broken),
+        "scorer_version": SCORER_VERSION,
+        "columns": {"a": files[0].columns, "b": files[1].columns},
+        "warnings": _warnings(a, files[0]) + _warnings(b, files[1]),
     }
 
 
 def describe_comparison(found: dict[str, Any]) -> str:
     low, high = (100 * end for end in found["ci"])
-    return (
+    text = (
         f"{found['n']:,} problems, {found['score']} score: A {found['a']:.2%}, B {found['b']:.2%}\n"
         f"B minus A: {100 * found['difference']:+.2f} points "
         f"({found['confidence']:.0%} interval {low:+.2f} to {high:+.2f})\n"
         f"Right only in B: {found['fixed']:,}; only in A: {found['broken']:,}; exact McNemar p = {found['p']:.3g}"
     )
+    read = [f"In {side.upper()}, read {_describe_columns(names)}." for side, names in found.get("columns", {}).items()]
+    return "\n".join([text, *read, *(f"warning: {warning}" for warning in found.get("warnings", []))])
 
 
-def _by_id(path: Path) -> dict[str, Sample]:
+def _sampling_scores(samples: list[Sample], rows: list[dict[str, Any]]) -> dict[str, Any]:
+    """Answers with one id are samples of one problem."""
+    groups = defaultdict(list)
+    for number, (sample, row) in enumerate(zip(samples, rows, strict=True)):
+        groups[number if sample.id is None else str(sample.id)].append((sample, row))
+    if len(groups) == len(samples):
+        return {}
+    for (first, _), *others in groups.values():
+        for other in (sample for sample, _ in others if sample.gold != first.gold):
+            warning = f"{other.place}: the id {other.id!r} has a second gold, so ids do not name problems"
+            return {"warnings": [f"{warning}, and there is no pass@k. Choose the ids with --id-column."]}
+    found: dict[str, Any] = {"problems": len(groups)}
+    for score, prefix, answer_in in (("strict", "", strict_answer), ("lenient", "lenient_", lenient_answer)):
+        votes = [[(answer_in(sample.output), row[score]) for sample, row in group] for group in groups.values()]
+        found[f"{prefix}pass_at"] = pass_at([[is_right for _, is_right in group] for group in votes])
+        found[f"{prefix}majority_vote"] = majority_vote(votes)
+    return found
+
+
+def _warnings(path: Path, file: AnswerFile) -> list[str]:
+    name, empty = file.columns["output"], sum(not sample.output.strip() for sample in file.samples)
+    if empty == len(file.samples):
+        return [
+            f"{path}: the column '{name}' is empty in every row. If the answers are elsewhere, use --output-column."
+        ]
+    return [f"{path}: '{name}' is empty in {empty:,} of {len(file.samples):,} answers, which count as wrong."] * bool(
+        empty
+    )
+
+
+def _describe_columns(columns: dict[str, str | None]) -> str:
+    return ", ".join(f"the {role} from '{name}'" for role, name in columns.items() if name)
+
+
+def _numbered_like(samples: dict[str, Sample], others: dict[str, Sample]) -> dict[str, Sample]:
+    """The harness numbers GSM8K's problems by their place, which our ids end in. The golds must then agree."""
+    places = {str(int(id[1])): sample for key, sample in samples.items() if (id := _GSM8K_ID.fullmatch(key))}
+    return places if len(places) == len(samples) and all(map(str.isdecimal, others)) else samples
+
+
+def _by_id(listed: list[Sample]) -> dict[str, Sample]:
     samples: dict[str, Sample] = {}
-    for sample in read_samples(path):
+    for sample in listed:
         if sample.id is None:
-            raise InputError(f"{sample.place}: there is no id, and compare pairs the rows by id.")
+            raise InputError(f"{sample.place}: there is no id, and compare pairs the rows by id. Use --id-column.")
         if (earlier := samples.setdefault(str(sample.id), sample)) is not sample:
-            raise InputError(f"{sample.place}: the id {sample.id!r} is a duplicate of that in {earlier.place}.")
+            raise InputError(
+                f"{sample.place}: the id {sample.id!r} is a duplicate of that in {earlier.place}. "
+                "compare takes one answer to each problem; score takes several."
+            )
     return samples

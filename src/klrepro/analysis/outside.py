@@ -7,7 +7,7 @@ from pathlib import Path
 from klrepro.analysis.results import RunResult
 from klrepro.protocol.intervals import Interval, wilson_interval
 from klrepro.record.evaluations import BASELINE, StoredEvaluation, export_name
-from klrepro.record.scores import Scored
+from klrepro.record.scores import Scored, scorer_version_of
 from klrepro.util.errors import KlreproError
 
 
@@ -39,7 +39,7 @@ def read_baseline(study_folder: Path, runs: Sequence[RunResult], confidence: flo
     started = [run.manifest for run in runs if run.has_ended]
     if not (started and stored.is_of(started[0].start_id)):
         return None
-    scored, shots = Scored.of(stored.read_answers()), stored.read_note().shots
+    scored, shots = Scored.of(stored.read_answers(), scorer_version_of(study_folder)), stored.read_note().shots
     strict, lenient = (
         wilson_interval(flags.sum(), len(flags), confidence) for flags in (scored.strict, scored.lenient)
     )
@@ -47,13 +47,13 @@ def read_baseline(study_folder: Path, runs: Sequence[RunResult], confidence: flo
 
 
 def read_reevaluations(study_folder: Path, runs: Sequence[RunResult]) -> list[Reevaluation]:
-    found = []
+    found, scorer_version = [], scorer_version_of(study_folder)
     for run in runs:
         stored = StoredEvaluation(study_folder, export_name(run.manifest.arm, run.manifest.seed))
         if not stored.is_of(run.manifest.run_id):
             continue
         note, answers = stored.read_note(), stored.read_answers()
-        in_training, scored = run.record.read_answers("test", note.epoch), Scored.of(answers)
+        in_training, scored = run.record.read_answers("test", note.epoch), Scored.of(answers, scorer_version)
         if [answer.id for answer in answers] != [answer.id for answer in in_training]:
             raise KlreproError(f"{stored.answers_file} does not answer the problems that its run did.")
         same_text = sum(ours.output == theirs.output for ours, theirs in zip(answers, in_training, strict=True))

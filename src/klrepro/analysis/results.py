@@ -10,7 +10,7 @@ from klrepro.record.history import History, Line, surviving
 from klrepro.record.identity import start_faults
 from klrepro.record.manifest import Manifest
 from klrepro.record.planned_runs import PlannedRuns
-from klrepro.record.scores import SCORES, Scored
+from klrepro.record.scores import SCORES, Scored, scorer_version_of
 from klrepro.record.store import MANIFEST, METRICS, RunRecord, find_records
 from klrepro.util.errors import InputError, KlreproError
 
@@ -54,7 +54,8 @@ class RunResult:
 
 
 def read_runs(study_folder: Path, roster: PlannedRuns) -> list[RunResult]:
-    runs = [_read_run(record) for record in find_records(study_folder)]
+    records, scorer_version = find_records(study_folder), scorer_version_of(study_folder)
+    runs = [_read_run(record, scorer_version) for record in records]
     if not runs:
         raise InputError(f"{study_folder} holds no run records. Name a study's folder, such as results/mini.")
     evaluated = [run for run in runs if run.test]
@@ -71,7 +72,7 @@ def _start(manifest: Manifest) -> tuple[object, ...]:
     return manifest.study, manifest.model, manifest.dataset
 
 
-def _read_run(record: RunRecord) -> RunResult:
+def _read_run(record: RunRecord, scorer_version: int) -> RunResult:
     manifest = record.read_manifest()
     for name in record.changed_files(manifest):
         raise KlreproError(f"{record.folder / name} is missing, or has changed since its run ended.")
@@ -79,15 +80,16 @@ def _read_run(record: RunRecord) -> RunResult:
     for fault in start_faults(manifest, history):
         raise InputError(f"{record.folder / MANIFEST}: {fault}")
     test, dev = (
-        [_score(record, manifest, split, epoch) for epoch in history.evaluated_epochs] for split in ("test", "dev")
+        [_score(record, manifest, split, epoch, scorer_version) for epoch in history.evaluated_epochs]
+        for split in ("test", "dev")
     )
     return RunResult(record, manifest, history, lines, test, dev, summarise_training(manifest, history, lines))
 
 
-def _score(record: RunRecord, manifest: Manifest, split: str, epoch: int) -> Scored:
+def _score(record: RunRecord, manifest: Manifest, split: str, epoch: int, scorer_version: int) -> Scored:
     answers, expected = record.read_answers(split, epoch), manifest.problems[split]
     if len(answers) != expected:
         raise KlreproError(
             f"{record.answers_file(split, epoch)} has {len(answers)} answers, and should have {expected}."
         )
-    return Scored.of(answers)
+    return Scored.of(answers, scorer_version)

@@ -10,7 +10,7 @@ from klrepro.analysis.results import RunResult
 from klrepro.analysis.study import Study
 from klrepro.analysis.verdicts import judge_claims
 from klrepro.record import FORMAT
-from klrepro.tasks import SCORER_VERSION
+from klrepro.record.scores import scorer_version_of
 from klrepro.util.errors import InputError
 from klrepro.util.files import read_json
 from klrepro.util.paths import REFERENCE_RESULTS, study_folder
@@ -32,7 +32,7 @@ def summarise(study: Study, reference: Summary | None) -> Summary:
         "model": first.model.name,
         "dataset": first.dataset.name,
         "dataset_revision": first.dataset.revision,
-        "scorer_version": SCORER_VERSION,
+        "scorer_version": scorer_version_of(study.runs[0].record.folder.parents[1]),
         "report_version": REPORT_VERSION,
         "confidence": study.protocol.confidence,
         "protocol_changed": study.protocol_changed,

@@ -12,7 +12,11 @@ from klrepro.util.terminal import say
 
 app = typer.Typer()
 
-_ANSWERS = "JSONL, JSON, CSV or parquet, with output and gold (or gts); up to 500 MB, gzipped or not."
+_ANSWERS = "JSONL, JSON, CSV or parquet, with outputs and golds; up to 500 MB, gzipped or not."
+
+OutputColumn = Annotated[str | None, typer.Option(metavar="NAME", help="The column with the model's text.")]
+GoldColumn = Annotated[str | None, typer.Option(metavar="NAME", help="The column with the right answer.")]
+IdColumn = Annotated[str | None, typer.Option(metavar="NAME", help="The column that names the problem.")]
 
 
 @app.command()
@@ -31,11 +35,18 @@ def verify(
 
 
 @app.command()
-def score(file: Annotated[Path, typer.Argument(help=_ANSWERS)], as_json: AsJson = False) -> None:
-    """Give a file of answers its strict and its lenient score."""
+def score(
+    file: Annotated[Path, typer.Argument(help=_ANSWERS)],
+    as_json: AsJson = False,
+    output_column: OutputColumn = None,
+    gold_column: GoldColumn = None,
+    id_column: IdColumn = None,
+) -> None:
+    """Give a file of answers its strict and its lenient score; with repeated ids, also pass@k and the majority vote."""
     from klrepro.analysis.answer_files import describe_scores, score_file
+    from klrepro.analysis.columns import Columns
 
-    show(score_file(file), describe_scores, as_json)
+    show(score_file(file, Columns(output_column, gold_column, id_column)), describe_scores, as_json)
 
 
 @app.command()
@@ -44,11 +55,15 @@ def compare(
     b: Annotated[Path, typer.Argument(help="Another, with the same ids.")],
     score: Annotated[Literal["strict", "lenient"], typer.Option(help="Which score to compare.")] = "strict",
     as_json: AsJson = False,
+    output_column: OutputColumn = None,
+    gold_column: GoldColumn = None,
+    id_column: IdColumn = None,
 ) -> None:
     """Compare two files of answers, paired on id: B minus A."""
     from klrepro.analysis.answer_files import compare_files, describe_comparison
+    from klrepro.analysis.columns import Columns
 
-    show(compare_files(a, b, score), describe_comparison, as_json)
+    show(compare_files(a, b, score, Columns(output_column, gold_column, id_column)), describe_comparison, as_json)
 
 
 @app.command()

@@ -13,7 +13,7 @@ from transformers import Qwen2Config, Qwen2ForCausalLM, Qwen2Tokenizer
 from klrepro.generation.decoding import Sampling, decode
 from klrepro.models.tokenizer import prompt_token_ids
 from klrepro.tasks.generated import generate_splits, lessons
-from klrepro.tasks.lenient import lenient_score
+from klrepro.tasks.lenient_v1 import lenient_score  # it ends the lessons, so another would give another model
 from klrepro.tasks.problems import Problem
 from klrepro.tasks.strict import strict_score
 from klrepro.util.errors import KlreproError

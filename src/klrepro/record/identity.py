@@ -10,7 +10,7 @@ from klrepro.util.digests import digest_of_value
 from klrepro.util.paths import run_folder
 
 _SEED_KEYS = ("data.seed", "actor_rollout_ref.actor.data_loader_seed", "critic.data_loader_seed")
-_STARTED_AS = ("run_id", "arm", "seed", "protocol_hash")
+_STARTED_AS = ("run_id", "arm", "seed", "protocol_hash", "scorer_version")
 
 
 def identity_faults(manifests: Mapping[Path, Manifest]) -> Iterator[str]:

@@ -39,6 +39,8 @@ class Manifest(BaseModel):
     settings: dict[str, Any] = {}
     """The values of `changes`, as they were given. Unlike `config`, they come before a sweep's scaling."""
     protocol_hash: str
+    scorer_version: int = 1
+    """That of the klrepro that began the run. The default is that of the records that lack it."""
     versions: dict[str, str]
     hardware: dict[str, Any]
     commit: str | None

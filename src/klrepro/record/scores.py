@@ -2,16 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
 from klrepro.record.answers import Answer
-from klrepro.tasks.lenient import lenient_score
+from klrepro.record.store import MANIFEST, RunRecord, list_records
+from klrepro.tasks import SCORER_VERSION, lenient, lenient_v1
 from klrepro.tasks.strict import strict_answer, strict_score
+from klrepro.util.errors import InputError
 
 Score = Literal["strict", "lenient"]
 SCORES: tuple[Score, ...] = ("strict", "lenient")
+
+# By scorer version. The strict rule is verl's, and is the same in all.
+_LENIENT_SCORES = {1: lenient_v1.lenient_score, 2: lenient.lenient_score}
 
 
 @dataclass(frozen=True)
@@ -25,8 +31,8 @@ class Scored:
     truncated: float
 
     @classmethod
-    def of(cls, answers: Sequence[Answer]) -> "Scored":
-        answers = sorted(answers, key=lambda answer: answer.id)
+    def of(cls, answers: Sequence[Answer], scorer_version: int = SCORER_VERSION) -> "Scored":
+        answers, lenient_score = sorted(answers, key=lambda answer: answer.id), _LENIENT_SCORES[scorer_version]
         return cls(
             strict=np.array([strict_score(answer.output, answer.gold) for answer in answers]),
             lenient=np.array([lenient_score(answer.output, answer.gold) for answer in answers]),
@@ -40,3 +46,16 @@ class Scored:
     def shares(self) -> dict[str, float]:
         rates = {"format_rate": self.formatted, "truncated": self.truncated}
         return {"n": len(self.strict), **{score: self.share(score) for score in SCORES}, **rates}
+
+
+def scorer_version_of(study_folder: Path) -> int:
+    """A study keeps the scorer that it began with, also for runs that are resumed or added later."""
+    records = list_records(study_folder)
+    begun = list(filter(RunRecord.has_progress, records)) or records  # a run without a step starts afresh
+    versions = {record.read_manifest().scorer_version: record for record in begun}
+    for version in versions.keys() - _LENIENT_SCORES.keys():
+        raise InputError(
+            f"{versions[version].folder / MANIFEST}: scorer_version is {version}, which no klrepro up to this one has "
+            "had. If a later one wrote it, upgrade."
+        )
+    return min(versions, default=SCORER_VERSION)

@@ -9,7 +9,7 @@ from typing import Any
 
 from klrepro.analysis.results import FALLBACK_SUFFIX
 from klrepro.record.history import REFERENCE_KL
-from klrepro.record.scores import Scored
+from klrepro.record.scores import Scored, scorer_version_of
 from klrepro.record.store import RunRecord
 from klrepro.share.client import Target, open_run
 from klrepro.tasks.problems import EVALUATED_SPLITS
@@ -54,6 +54,7 @@ def _rows(record: RunRecord, steps: range) -> Iterator[tuple[int, dict[str, Any]
         if step in epochs:
             row["epoch"] = epochs[step]
             for split in EVALUATED_SPLITS:
-                shares = Scored.of(record.read_answers(split, epochs[step])).shares()
+                answers = record.read_answers(split, epochs[step])
+                shares = Scored.of(answers, scorer_version_of(record.folder.parents[1])).shares()
                 row |= {f"{split}/{name}": share for name, share in shares.items() if name != "n"}
         yield step, row | {"step": step}

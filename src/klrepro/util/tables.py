@@ -20,6 +20,7 @@ MAX_BYTES = 500_000_000
 _DELIMITERS = ",;\t|"
 _MAX_TITLE_ROWS = 30
 _NOT_BLANK = re.compile(r"[^ \t\n\ufeff]")  # files that were joined keep their byte-order marks
+_JSON_START = re.compile(r"\s*(?:\{|\[\s*[{\]]|$)")  # a title may begin with a bracket too
 _HOW_TO_QUOTE = "Text with the delimiter, a quote or a line break needs double quotes, and its own doubled."
 
 IsHeader = Callable[[Collection[str]], bool]
@@ -55,8 +56,8 @@ def read_rows(path: Path, is_header: IsHeader, columns_wanted: str) -> Iterator[
     if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise InputError(f"{path} is a workbook or an archive. Save the sheet as CSV.")
     lines = io.StringIO(text := decode_text(content, path), newline=None)
-    if kind in (".json", ".jsonl", ".ndjson") or (kind not in (".csv", ".tsv") and text.lstrip()[:1] in "{["):
-        return _json_rows(path, lines.read())
+    if kind in (".json", ".jsonl", ".ndjson") or (kind not in (".csv", ".tsv") and _JSON_START.match(text)):
+        return _json_rows(path, lines.read(), is_header)
     return _csv_rows(path, lines, is_header, columns_wanted)
 
 
@@ -65,19 +66,19 @@ def _check_size(path: Path, size: int) -> None:
         raise InputError(f"{path} holds more than {MAX_BYTES // 10**6} MB, which is the limit. Split it.")
 
 
-def _name(column: Any) -> str:
+def column_name(column: Any) -> str:
     return "_".join(str(column).lower().replace("-", " ").split())
 
 
 def _row(place: str, pairs: Any, dot_may_group: bool = False) -> Row:
     values: dict[str, Any] = {}
     for column, value in pairs:
-        if (name := _name(column)) and values.setdefault(name, value) != value and value == value:  # NaN differs
+        if (name := column_name(column)) and values.setdefault(name, value) != value and value == value:  # NaN differs
             raise InputError(f"{place}: two columns are named '{name}', and they differ.")
     return Row(place, values, dot_may_group)
 
 
-def _json_rows(path: Path, text: str) -> Iterator[Row]:
+def _json_rows(path: Path, text: str, is_header: IsHeader) -> Iterator[Row]:
     """The documents of a file, one after another: each line's in JSONL, and the only one in JSON."""
 
     def once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -94,7 +95,7 @@ def _json_rows(path: Path, text: str) -> Iterator[Row]:
         except (ValueError, RecursionError) as error:
             raise InputError(f"{place}: not valid JSON ({error}).") from None
         is_alone = not (_NOT_BLANK.search(text, 0, start) or _NOT_BLANK.search(text, end))
-        listed = _listed_rows(document) if is_alone else None
+        listed = _listed_rows(document, is_header) if is_alone else None
         for number, item in enumerate([document] if listed is None else listed, 1):
             place = place if listed is None else f"{path}, item {number}"
             if not isinstance(item, dict):
@@ -102,15 +103,17 @@ def _json_rows(path: Path, text: str) -> Iterator[Row]:
             yield _row(place, item.items())
 
 
-def _listed_rows(document: Any) -> list[Any] | None:
+def _listed_rows(document: Any, is_header: IsHeader) -> list[Any] | None:
     """The rows of a file that is one document: a list, an object around one list, or pandas' columns."""
     if not isinstance(document, dict):
         return document if isinstance(document, list) else None
     lists = [value for value in document.values() if isinstance(value, list) and value and isinstance(value[0], dict)]
-    if len(lists) == 1 and all(_name(key) not in ("output", "resps") for key in document):
-        return lists[0]
+    tables = [rows for rows in lists if is_header([*map(column_name, rows[0])])]
+    if len(tables) == 1 and not is_header([*map(column_name, document)]):
+        return tables[0]
     columns = [list(value.values()) if isinstance(value, dict) else value for value in document.values()]
-    if len(columns) > 1 and all(isinstance(column, list) and len(column) == len(columns[0]) for column in columns):
+    is_uniform = len(columns) > 1 and len(set(map(type, document.values()))) == 1
+    if is_uniform and all(isinstance(column, list) and len(column) == len(columns[0]) for column in columns):
         return [dict(zip(document, values, strict=True)) for values in zip(*columns, strict=True)]
     return None
 
@@ -136,7 +139,7 @@ def _find_header(path: Path, lines: io.StringIO, is_header: IsHeader, wanted: st
     for number, line in enumerate(islice(lines, _MAX_TITLE_ROWS), 1):
         for delimiter in _DELIMITERS:
             cells = [cell.replace('"', "") for cell in next(csv.reader([line], delimiter=delimiter), [])]
-            if is_header([_name(cell) for cell in cells]):
+            if is_header([column_name(cell) for cell in cells]):
                 return number, delimiter, cells
     raise InputError(f"{path}, line 1: no header with {wanted} is here or in the next {_MAX_TITLE_ROWS - 1} lines.")
 

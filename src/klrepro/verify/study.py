@@ -100,18 +100,8 @@ def _compare_results(folder: Path, study: Study, stored: Summary, found: Verific
             f"gives. The reports' sections {', '.join(earlier.changed_sections)} and the descriptions of the method "
             "have changed since, and were NOT compared: `klrepro report` makes them again."
         )
-    if other_scorer := stored["scorer_version"] < SCORER_VERSION:
-        computed["scorer_version"] = stored["scorer_version"]
-        found.notes.append(
-            f"The results were made with scorer version {stored['scorer_version']}, and this klrepro has the newer "
-            f"version {SCORER_VERSION}. Differences that this explains are noted, and are no sign of tampering. "
-            "The reports were NOT compared: `klrepro report` makes them again."
-        )
-    for each in differences(stored, computed):
-        is_explained = other_scorer and each.may_follow_the_scorer
-        (found.notes if is_explained else found.faults).append(f"{folder / SUMMARY}: {each}")
-    if not other_scorer:
-        found.faults += report_faults(folder, study, reference, earlier)
+    found.faults += [f"{folder / SUMMARY}: {each}" for each in differences(stored, computed)]
+    found.faults += report_faults(folder, study, reference, earlier)
 
 
 def _unknown_versions(folder: Path, stored: Summary) -> list[str]:

@@ -14,6 +14,7 @@ from klrepro.record.manifest import Manifest, Source
 from klrepro.record.provenance import current_commit, hardware_used, installed_versions
 from klrepro.record.scratch import Scratch
 from klrepro.record.store import RunRecord, find_records
+from klrepro.tasks import SCORER_VERSION
 from klrepro.tasks.problems import INSTRUCTION, Splits, digest_of_splits
 from klrepro.train.supervisor.launcher import clear_leftovers
 from klrepro.util.digests import digest_of_value
@@ -41,6 +42,7 @@ def new_manifest(plan: Plan, run: Run, model: PreparedModel, splits: Splits, mac
         changes=run.changes,
         settings=run.settings,
         protocol_hash=protocol_hash(),
+        scorer_version=SCORER_VERSION,
         versions=installed_versions(),
         hardware=hardware_used(machine, run.recipe.hardware),
         commit=current_commit(),
