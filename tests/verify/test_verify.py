@@ -18,7 +18,7 @@ from klrepro.util.digests import digest_of_value
 from klrepro.util.errors import InputError
 from klrepro.util.paths import REFERENCE_RESULTS
 from klrepro.verify.study import verify_study
-from records import SMALL, planned_run, problems_of, write_record
+from records import SMALL, planned_run, write_record
 
 RUN = "kl_ppo/seed-1"
 ANSWERS = f"{RUN}/answers/test-1.jsonl.gz"
@@ -174,7 +174,7 @@ def test_a_change_is_named_with_its_place(folder, damage, message):
 @pytest.mark.parametrize(("versions", "lenient"), [((1, 1), 0), ((1, 2), 0), ((2, 2), 1)])
 def test_a_study_keeps_the_scorer_that_it_began_with(tmp_path, versions, lenient):
     """Only the second scorer sees that these answers run on."""
-    outputs = [f"#### {gold}\nWhat is 500 + 400?\n#### 900" for _, gold in problems_of("generated", "test", 10)]
+    outputs = [lambda gold: (f"#### {gold}\nWhat is 500 + 400?\n#### 900", "stop")] * 10
     for seed, version in enumerate(versions, 1):
         write_record(tmp_path, seed=seed, strict=(outputs, outputs), scorer_version=version)
     write_reports(folder := tmp_path / "mini", {})

@@ -1,61 +1,19 @@
 """Where the answer to this question ends. Base models run on: into a loop, another turn or another problem.
 
-What may follow an answer has no end of forms, so it is not listed. Once a text has stated its answer, it goes on only
-by taking that back, by restating it, or by calculating with it.
+What may follow an answer has no end of forms. So once a text has stated its answer, it goes on only by taking that
+back, restating it or calculating with it. Only an unmarked answer needs a sign that something else begins.
 """
 
 import re
-from collections.abc import Iterator
+from fractions import Fraction
 from itertools import islice, pairwise
 
+from klrepro.tasks import cues
 from klrepro.tasks.numerals import NUMBER, SENTENCE_END, calculations, values_in
-from klrepro.tasks.statements import Marking, Statement, find_statements
+from klrepro.tasks.statements import Marking, Statement, find_statements, last_claim, last_result
 
 _LOOP_SIGN = 16  # characters at the end that must have come before
 _MOST_OPENINGS = 30  # no answer asks itself more questions, and the bound keeps time linear
-
-_SPEAKERS = ("Human", "User", "Assistant", "System", "用户", "助手")
-_TITLES = ("Q", "Question", "Problem", "Exercise", "Example", "Task", "Instruction", "问题", "题目")
-_SPEAKS = r"[*\]>]{0,2}(?::(?![ *$]{0,4}\d)|[ \t]{0,4}\n)"  # before a number, it is an item of a list
-_TURNS = (
-    r"<(?:\|[^<>\n]{1,30}\||/s|eos|end_of_turn)>",
-    r"\[INST\]",
-    r"You are an? (?:\w{1,20} ){0,3}(?:AI|assistant)\b",
-    *(rf"{name[0]}(?<![a-z,] .)(?i:{name[1:]}){_SPEAKS}" for name in _SPEAKERS),
-    r"\n(?<=[nrtm]\n)(?:" + "|".join(rf"(?<={name}\n)(?<! {name}\n)" for name in map(str.lower, _SPEAKERS[:4])) + ")",
-    r":(?:(?<=\nuser:)|(?<=\nhuman:))",
-)
-_TASKS = ("Find", "Calculate", "Compute", "Determine", "Solve")
-_QUESTIONS = (
-    r"\?",
-    r"\"(?=####\")",  # the prompt's instruction
-    *(rf"{verb[0]}(?<=[a-z]\. .){verb[1:]} [^\n=:.]{{1,200}}\." for verb in _TASKS),
-    rf", (?:then )?(?:{'|'.join(_TASKS).lower()}) [^\n=:.]{{1,200}}\.",
-)
-_HEADINGS = [rf"{title[0]}(?i:{title[1:]})[ #]{{0,2}}\d{{0,3}}\*{{0,2}}(?:[:\]]|(?=\n))" for title in _TITLES]
-_TURN, _HEADING = (re.compile("|".join(patterns)) for patterns in (_TURNS, _HEADINGS))
-# Each branch begins with a plain and rare character, which lets `re` skip ahead: that is several times as fast.
-_OPENING = re.compile("|".join([*_TURNS, *_HEADINGS, *_QUESTIONS]))
-_START = r"(?:^|(?<=[.!?。]))[\W_]{0,8}"
-_CONCLUSION = re.compile(
-    rf"{_START}(?:(?:So|Therefore|Thus|Hence|In total|In all|Altogether)\b|所以|因此)|nswer is|^A:|\*\*\$?\d", re.M
-)
-_CHECK = re.compile(
-    r"(?:(?:Let's|Let us|Let me|We can|To|As a|Quick|Sanity) (?:double.|quickly )?(?:check|verify|confirm)(?! how)"
-    r"|Check(?:ing)?\*{0,2}:|Double.check|Verif|Note\b|Indeed|验算|检验)"
-)
-_HYPOTHESIS = re.compile(rf"{_START}(?:If|Had|Suppose|For example|Similarly)\b", re.M)
-_DOUBT = re.compile(r"[^A-Z]{0,60}(?:No[,.]|But|However|Actually|Hmm|Sorry|Hold on|On second|Let(?: me|'s) re|Round)")
-_SECOND_THOUGHT = re.compile(
-    r"\b(?:Wait\b|(?:But|Oh|No),? wait|Oops|Actually,|[Cc]orrect(?:ed)? answer(?: is| should|:))|等等"
-)
-_RETRACTION = re.compile(
-    r"(?i:(?:that|this)(?:'s| is| was) (?:wrong|incorrect|not (?:right|correct))|I made an? (?:mistake|error)"
-    r"|my mistake|I mis(?:read|calc|count)|correction:)|不对"
-)
-_QUANTITY = re.compile(r"\d[\d,./]*|\b(?i:two|three|four|five|six|seven|eight|nine|ten|twelve|twenty|twice|half)\b")
-_WORD = re.compile(r"[^\W\d]{4,}")
-_NEW_MATTER = re.compile(r"[^\W\d]{2} \S{1,30} [^\W\d]{2}|[\u3040-\ud7a3]{4}|\d ?[-+*/\u00d7÷] ?\d[^\n]{0,40}=")
 
 
 def without_loop(text: str) -> str:
@@ -73,13 +31,13 @@ def without_loop(text: str) -> str:
 
 def own_problem(text: str) -> str:
     """Up to where another speaker or problem begins. What comes before any answer is only the prompt, said again."""
-    if not (first := _OPENING.search(text)):
+    if not (first := cues.OPENING.search(text)):
         return text
     stated = next(find_statements(text), None)
-    for opening in islice(_OPENING.finditer(text, first.start()), _MOST_OPENINGS):
-        start, is_titled = opening.start(), bool(_HEADING.match(opening[0] + "\n"))
+    for opening in islice(cues.OPENING.finditer(text, first.start()), _MOST_OPENINGS):
+        start, is_titled = opening.start(), bool(cues.HEADING.match(opening[0] + "\n"))
         has_stated = stated is not None and stated.start < start
-        if _TURN.match(text, start):
+        if cues.TURN.match(text, start):
             if has_stated or "=" in text[:start] or NUMBER.search(text[:start].rpartition("?")[2]):
                 return text[:start]
         elif stated and has_stated and not _answers_a_step(text, stated):
@@ -93,52 +51,45 @@ def own_problem(text: str) -> str:
     return text
 
 
-def standing_statements(text: str) -> Iterator[Statement]:
+def standing_statements(text: str) -> list[Statement]:
     """Those of the statements that belong to the answer, and that it has not taken back."""
-    statements = list(find_statements(text))
-    if not statements:
-        return
-    standing = statements[:1]
-    operands = _last_uses(text, statements) if len(statements) > 1 else {}
-    is_unworked = "=" not in text[: statements[0].start]
+    if not (statements := list(find_statements(text))):
+        return []
+    standing, last_uses = statements[:1], _last_uses(text, statements)
+    guess = None if "=" in text[: statements[0].start] else statements[0]  # it came before any work
     for later in statements[1:]:
         earlier = standing[-1]
         gap = text[earlier.end : later.start]
-        if _reconsiders(gap):
+        if _reconsiders(gap) or (
+            later.marking == Marking.FINAL and cues.CHECK.search(gap) and "\n\n" not in gap.strip()
+        ):
             standing = []
         elif later.value != earlier.value:
-            is_stump = len(text) - later.start < 40 and text.startswith(text[later.start :], earlier.start)
-            is_guess = earlier is statements[0] and is_unworked
-            is_open = earlier.marking < Marking.FINAL and (
-                operands.get(earlier.value, -1) > earlier.start or (is_guess and later.marking > earlier.marking)
-            )
-            between = "\n".join(SENTENCE_END.split(gap)[1:-1])
-            if (
-                is_stump
-                or _CHECK.search(gap)
-                or (_HYPOTHESIS.search(gap) and not (is_open and later.marking > earlier.marking))
-            ):
-                break
-            if not is_open and _NEW_MATTER.search(between):
-                break
+            is_used = last_uses.get(earlier.value, -1) > earlier.start
+            if _is_stump(text, earlier, later) or _moves_on(gap, earlier, later, is_used, earlier is guess):
+                return standing
         standing.append(later)
-    else:
-        if (retraction := _RETRACTION.search(text, standing[-1].end)) and NUMBER.search(text, retraction.end()):
-            return
-    yield from standing
+    retraction = cues.RETRACTION.search(text, standing[-1].end)
+    return [] if retraction and NUMBER.search(text, retraction.end()) else standing
 
 
 def without_afterword(text: str) -> str:
-    """For a text that marks no answer: up to a check of it, or to the end of the paragraph that concludes it."""
+    """For a text that marks no answer: up to an aside, or to the end of the sentence or paragraph that concludes it."""
     last_line = text.rpartition("\n")[2]
-    if _CONCLUSION.match(last_line) and not _CHECK.search(last_line) and NUMBER.search(last_line):
+    if last_line.count(" ") < 2 and cues.CONCLUSION.match(last_line):  # nothing follows it, and it is no remark
         return text
-    for check in islice(_CHECK.finditer(text), _MOST_OPENINGS):
-        said, rest = text[: check.start()], text[check.start() :]
-        is_done = _has_concluded(said) or (check[0] != "Note" and "=" in said)
-        if is_done and not _reconsiders(rest) and not _has_concluded(rest):
+    for aside in islice(cues.ASIDE.finditer(text), _MOST_OPENINGS):
+        said, rest = text[: aside.start()], text[aside.start() :]
+        is_done = _has_concluded(said) or (aside[0] != "Note" and "=" in said)
+        goes_on = _has_concluded(rest) and last_claim(rest) not in values_in(said)
+        if is_done and not goes_on and not _reconsiders(rest):
             text = said
             break
+    for verdict in islice(cues.VERDICT.finditer(text, text.rfind("=") + 1), _MOST_OPENINGS):
+        rest = text[verdict.end() :]
+        is_last = not (cues.CONCLUSION.search(rest) or _reconsiders(rest))
+        if is_last and last_result(text[: verdict.start()]) in values_in(verdict[0]):
+            return text[: verdict.end()]
     if "\n\n" in text:
         paragraphs = text.split("\n\n")
         for count in range(len(paragraphs), 0, -1):
@@ -150,10 +101,27 @@ def without_afterword(text: str) -> str:
     return text
 
 
+def _moves_on(gap: str, earlier: Statement, later: Statement, is_used: bool, is_guess: bool) -> bool:
+    """Whether what lies between two different statements is about something else."""
+    is_firmer, is_final = later.marking > earlier.marking, later.marking == Marking.FINAL
+    is_filled_in = is_final and len(values_in(gap)) < 2
+    is_interim = earlier.marking < Marking.FINAL and (is_used or (is_firmer and (is_guess or is_filled_in)))
+    if (cues.ASIDE.search(gap) or cues.HYPOTHESIS.search(gap)) and not (is_interim and is_final):
+        return True
+    *between, lead_up = SENTENCE_END.split(gap)[1:] or [""]
+    has_givens = len(values_in(lead_up)) > 1 and "=" not in lead_up
+    return not is_interim and any(map(cues.NEW_MATTER.search, between + [lead_up] * has_givens))
+
+
+def _is_stump(text: str, earlier: Statement, later: Statement) -> bool:
+    """Whether the length limit cut the same number short."""
+    digits = re.search(r"[\d,]+$", text[later.start : later.end]) if later.end >= len(text) else None
+    return digits is not None and bool(re.search(rf"(?<![\d,]){digits[0]}[,.]?\d", text[earlier.start : earlier.end]))
+
+
 def _reconsiders(gap: str) -> bool:
     """Mild words of doubt count only at once, since problems use them too."""
-    doubt = _DOUBT.match(gap)
-    return bool(doubt or _SECOND_THOUGHT.search(gap) or _RETRACTION.search(gap))
+    return bool(cues.DOUBT.match(gap) or cues.SECOND_THOUGHT.search(gap) or cues.RETRACTION.search(gap))
 
 
 def _has_concluded(text: str) -> bool:
@@ -165,14 +133,14 @@ def _has_concluded(text: str) -> bool:
         return False
     done = calculations("\n".join(lines[-6:-1]))
     return bool(
-        _CONCLUSION.search(lines[-1]) or (done and "=" not in lines[-1] and done[-1][1] in values_in(lines[-1]))
+        cues.CONCLUSION.search(lines[-1]) or (done and "=" not in lines[-1] and done[-1][1] in values_in(lines[-1]))
     )
 
 
 def _answers_a_step(text: str, stated: Statement) -> bool:
     """Whether a statement answers a question that the text put to itself, and is calculated with later."""
     lead = text[: stated.start]
-    is_asked = stated.marking < Marking.FINAL and "?" in lead and len(_QUANTITY.findall(lead.partition("?")[0])) < 3
+    is_asked = stated.marking < Marking.FINAL and "?" in lead and len(cues.QUANTITY.findall(lead.partition("?")[0])) < 3
     return is_asked and _uses(text[stated.end :], {stated.value})
 
 
@@ -182,9 +150,9 @@ def _start_of_problem(text: str, question: int) -> int:
     ends = [paragraph, *(end.end() for end in SENTENCE_END.finditer(text, paragraph, question))]
     for start, end in zip(reversed(ends[:-1]), reversed(ends[1:]), strict=True):
         sentence = text[start:end]
-        if "=" in sentence or "####" in sentence or "\\boxed" in sentence or _CONCLUSION.search(sentence):
+        if "=" in sentence or "####" in sentence or "\\boxed" in sentence or cues.CONCLUSION.search(sentence):
             return end
-        if sentence.endswith("\n") and NUMBER.search(text, end, question):
+        if sentence.endswith("\n") and end > paragraph + 2 and NUMBER.search(text, end, question):
             return end
     return paragraph
 
@@ -196,31 +164,28 @@ def _end_of_problem(text: str, title: int) -> int:
 
 def _is_another_problem(said: str, problem: str, work: str, is_titled: bool) -> bool:
     """It follows an answer, brings its own givens, and takes over neither the subject nor a result."""
-    starts_midline = not is_titled and problem[:1] != "\n" and said[-1:] != "\n"
-    if (
-        not NUMBER.search(said.rpartition("?")[2])
-        or _reconsiders(problem)
-        or ("=" in problem and not is_titled and problem[:2] != "\n\n")
-    ):
+    is_apart = is_titled or problem.startswith("\n\n")
+    if not NUMBER.search(said.rpartition("?")[2]) or _reconsiders(problem) or ("=" in problem and not is_apart):
         return False
-    is_step = bool(re.match(r"Q\w{0,7} ?\d", problem)) and "?" in said  # one of a numbered series
-    is_apart = not is_step and (is_titled or problem.startswith("\n\n"))
-    problem = _HEADING.sub("", problem)
+    is_new_line = is_apart or "\n" in (problem[:1], said[-1:])
+    is_apart &= not (re.match(r"Q\w{0,7} ?\d", problem) and "?" in said)  # as one of a numbered series is not
+    problem = cues.HEADING.sub("", problem)
     results, has_concluded = {result for _, result in calculations(said)}, _has_concluded(said)
-    is_answered = bool(results) or (has_concluded and not starts_midline)
+    is_answered = bool(results) or (has_concluded and is_new_line)
+    # A problem needs two givens, and one fewer for each sign that the answer before it is over.
     needed = 2 - (is_apart and has_concluded) - (is_apart and is_titled and is_answered)
-    if len(_QUANTITY.findall(problem)) < needed or not (is_apart or is_answered):
+    if len(cues.QUANTITY.findall(problem)) < needed or not (is_apart or is_answered):
         return False
-    words = set(_WORD.findall(problem.lower()))
-    shared = len(words.intersection(_WORD.findall(said.lower()))) / max(len(words), 1)
-    if is_answered and len(words) > 7 and shared < 0.25 and len(SENTENCE_END.findall(problem.strip())) > 1:
-        return True
-    if not is_titled and shared >= 0.4 and len(SENTENCE_END.findall(problem.strip())) < 2:
-        return False
+    words, is_story = set(cues.WORD.findall(problem.lower())), len(SENTENCE_END.findall(problem.strip())) > 1
+    shared = len(words.intersection(cues.WORD.findall(said.lower()))) / max(len(words), 1)
+    if is_story and is_answered and len(words) > 7 and shared < 0.25:
+        return True  # even if it has one of the results by chance
+    if not (is_story or is_titled) and shared >= 0.4:
+        return False  # the question, said again
     return not _uses(work, (results or set(values_in(said))) - set(values_in(problem)))
 
 
-def _uses(work: str, results: set[object]) -> bool:
+def _uses(work: str, results: set[Fraction]) -> bool:
     """Whether the work up to its own answer takes one of the results, and not only reaches the same number itself."""
     stated = next(find_statements(work), None)
     for operands, result in calculations(work[: stated.end] if stated else work):
@@ -230,7 +195,7 @@ def _uses(work: str, results: set[object]) -> bool:
     return False
 
 
-def _last_uses(text: str, statements: list[Statement]) -> dict[object, int]:
+def _last_uses(text: str, statements: list[Statement]) -> dict[Fraction, int]:
     """For each number, the end of the last statement whose work calculates with it."""
     return {
         operand: end

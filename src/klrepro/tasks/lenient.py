@@ -5,19 +5,24 @@ part in that, and time is linear in length.
 """
 
 import functools
+import re
 from fractions import Fraction
 
 from klrepro.tasks.answer_end import own_problem, standing_statements, without_afterword, without_loop
 from klrepro.tasks.numerals import plain, values_in
-from klrepro.tasks.statements import find_statements, last_claim
+from klrepro.tasks.statements import Marking, find_statements, last_claim
+
+_THOUGHT_ENDS = re.compile(r"</(think|thinking|thought|reasoning|scratchpad)>")
 
 
 def lenient_answer(output: str) -> Fraction | None:
+    """What a model only thought counts only if it then gave no number."""
     text = plain(output)
-    if "</think>" not in text:
+    closed = _THOUGHT_ENDS.search(text) if "</" in text else None
+    if not closed:
         return _answer(text)
-    thought, _, reply = text.partition("</think>")
-    before, opened, _ = thought.partition("<think>")
+    thought, reply = text[: closed.start()], text[closed.end() :]
+    before, opened, _ = thought.partition(f"<{closed[1]}>")  # the prompt may have opened it
     if opened and (any(find_statements(before)) or "=" in before):  # the answer came first, so this is an afterthought
         return _answer(text)
     answer = _answer(reply.strip())
@@ -31,8 +36,8 @@ def lenient_score(output: str, gold: str) -> bool:
 
 def _answer(text: str) -> Fraction | None:
     text = own_problem(without_loop(text))
-    if statements := list(standing_statements(text)):
-        return max(reversed(statements), key=lambda statement: statement.marking).value
+    if statements := standing_statements(text):
+        return max(reversed(statements), key=lambda each: min(each.marking, Marking.BOX)).value
     return last_claim(without_afterword(text))
 
 

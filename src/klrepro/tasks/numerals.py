@@ -37,6 +37,8 @@ def plain(text: str) -> str:
     """With one spelling for digits, signs and line ends, and without LaTeX's typesetting."""
     if not text.isascii():
         text = _WIDE_OR_VULGAR.sub(_narrow, text).replace("\N{MINUS SIGN}", "-").replace("≈", "=")
+    if "\x1b" in text:
+        text = re.sub(r"\x1b\[[\d;]{0,20}m", "", text)  # a terminal's colours
     if "\\" in text or "{" in text:
         for pattern, replacement in _LATEX:
             text = pattern.sub(replacement, text)

@@ -25,12 +25,13 @@ _NUMBER_FIRST = re.compile(
 _SECTION_NUMBER = re.compile(r"[ *]{0,4}(?:(?P<count>\d\d?)[.):][ *]{1,4}[^\W\d]|(?i:step|part|case|method) \d)")
 _REMARK = re.compile(r"(?<=[\w%*$]) ?\((?![\d\W]{1,40}\) ?[-+*/=])[^()]{0,200}\)")
 _UNFINISHED = re.compile(r"[ %]{0,2}(?:[-+*/^x\u00d7÷]|or|to) ?[$({]?\d")  # a sum left undone, a range, or two guesses
+_NOT_ASSERTED = ("</ans", "if the ans", "whether the ans", "suppose the ans")
 _LEAD_INS = "the these those all each every per in for over after on with from step"  # as in "in 4 weeks"
 _CIRCUMSTANCES = tuple(f" {word} " for word in _LEAD_INS.split())
 
 
 class Marking(IntEnum):
-    """From the least explicit to the most."""
+    """From the least explicit to the most. A box is as explicit as '####', but may also hold a step's result."""
 
     SENTENCE = 1
     ANSWER = 2
@@ -52,7 +53,7 @@ def find_statements(text: str) -> Iterator[Statement]:
         if marker["box"]:
             said, marking = _inside_braces(after), Marking.BOX
             end += len(said)
-        elif before[-5:].lower() == "</ans" or (marker["hashes"] and _is_heading(after, text, start)):
+        elif before[-15:].lower().endswith(_NOT_ASSERTED) or (marker["hashes"] and _is_heading(after, text, start)):
             continue
         else:
             skipped = len(after) - len(after.lstrip(" \t\n:*#$"))
@@ -122,9 +123,9 @@ def _stated_value(said: str, before: str) -> Fraction | None:
     if is_unfinished:
         return None
     *_, last = NUMBER.finditer(said)
-    is_sentence = re.fullmatch(r"(?: [a-z]+){2,}[ *$]+", said[first.end() : last.start()]) and not _is_circumstance(
-        last
-    )
+    is_sentence = re.fullmatch(
+        r"(?:(?: [a-z]+){2,}|[\u4e00-\u9fff]{2,})[ *$]*", said[first.end() : last.start()]
+    ) and not _is_circumstance(last)
     return value_of(last if is_sentence and last_result(before) == value_of(last) else first)
 
 

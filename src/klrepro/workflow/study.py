@@ -101,7 +101,7 @@ class Workflow:
             path for part in ("protocol", "analysis", "evidence", "report") for path in (PACKAGE / part).glob("*.*")
         ]
         code += [PACKAGE / f"{name}.py" for name in ("tasks/strict", "tasks/lenient", "record/scores")]
-        code += [PACKAGE / f"tasks/{name}.py" for name in ("answer_end", "statements", "numerals")]
+        code += [PACKAGE / f"tasks/{name}.py" for name in ("answer_end", "cues", "statements", "numerals")]
         return [*sorted(WORKFLOW_ROOT.glob("eval/*.yaml")), WORKFLOW_ROOT / "recipes/post.yaml", *sorted(code)]
 
     @property
