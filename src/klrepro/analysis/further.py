@@ -7,6 +7,7 @@ from typing import Any
 from klrepro.analysis.results import RunResult
 from klrepro.protocol.sampled import SampledScores
 from klrepro.record.evaluations import START, StoredEvaluation, export_name, further_name
+from klrepro.record.scores import scorer_version_of
 
 
 def read_further(kind: str, folder: Path, runs: Sequence[RunResult], confidence: float) -> list[dict[str, Any]]:
@@ -21,7 +22,7 @@ def read_further(kind: str, folder: Path, runs: Sequence[RunResult], confidence:
         subjects.append((name, run.manifest.run_id, {"arm": run.arm, "seed": run.manifest.seed}))
     for name, id, about in subjects:
         if (stored := StoredEvaluation(folder, further_name(kind, name))).is_of(id):
-            note, scores = stored.read_note(), SampledScores.of(stored.read_answers())
+            note, scores = stored.read_note(), SampledScores.of(stored.read_answers(), scorer_version_of(folder))
             change = scores.change_from(start, confidence) if start else None
             about |= {"epoch": note.epoch, "temperature": note.temperature, "change": change}
             rows.append(about | scores.figures(confidence))

@@ -8,12 +8,10 @@ import numpy as np
 
 from klrepro.protocol.intervals import paired_interval, wilson_interval
 from klrepro.record.answers import Answer
-from klrepro.record.scores import SCORES, Score, Scored
-from klrepro.tasks.lenient import lenient_answer
+from klrepro.record.scores import LENIENT, SCORES, Score, Scored
+from klrepro.tasks import SCORER_VERSION
 from klrepro.tasks.sampling import majority_vote, pass_at
 from klrepro.tasks.strict import strict_answer
-
-_READERS = {"strict": strict_answer, "lenient": lenient_answer}
 
 
 @dataclass(frozen=True)
@@ -23,12 +21,13 @@ class SampledScores:
     votes: dict[Score, float]
 
     @classmethod
-    def of(cls, answers: Sequence[Answer]) -> "SampledScores":
+    def of(cls, answers: Sequence[Answer], scorer_version: int = SCORER_VERSION) -> "SampledScores":
         """Each problem has as many as the others."""
         answers = sorted(answers, key=lambda answer: answer.id)
-        scored, samples, votes = Scored.of(answers), len(answers) // len({answer.id for answer in answers}), {}
+        scored, samples = Scored.of(answers, scorer_version), len(answers) // len({answer.id for answer in answers})
+        readers, votes = {"strict": strict_answer, "lenient": LENIENT[scorer_version].lenient_answer}, {}
         for score in SCORES if samples > 1 else ():
-            said = [_READERS[score](answer.output) for answer in answers]
+            said = [readers[score](answer.output) for answer in answers]
             pairs = list(zip(said, getattr(scored, score).tolist(), strict=True))
             votes[score] = majority_vote([pairs[start : start + samples] for start in range(0, len(pairs), samples)])
         return cls(scored, samples, votes)
