@@ -53,8 +53,9 @@ class RunResult:
         return bool(export and not export["finite"])
 
 
-def read_runs(study_folder: Path, roster: PlannedRuns) -> list[RunResult]:
-    records, scorer_version = find_records(study_folder), scorer_version_of(study_folder)
+def read_runs(study_folder: Path, roster: PlannedRuns, scorer_version: int | None = None) -> list[RunResult]:
+    """By default with the study's own scorer."""
+    records, scorer_version = find_records(study_folder), scorer_version or scorer_version_of(study_folder)
     runs = [_read_run(record, scorer_version) for record in records]
     if not runs:
         raise InputError(f"{study_folder} holds no run records. Name a study's folder, such as results/mini.")

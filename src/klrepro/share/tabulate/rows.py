@@ -14,6 +14,7 @@ from klrepro.record.manifest import Manifest
 from klrepro.record.planned_runs import read_planned_runs
 from klrepro.record.store import list_records
 from klrepro.share.tabulate.places import Place
+from klrepro.tasks import SCORER_VERSION
 from klrepro.util.digests import digest_of_value
 from klrepro.util.errors import InputError
 
@@ -43,7 +44,9 @@ class Row:
 
 def read_rows(places: Sequence[Place], protocol: Protocol) -> tuple[list[Row], list[str]]:
     """Also returns what a reader must be told about their runs."""
-    read = cache(lambda study: read_runs(study, read_planned_runs(study)) if list_records(study) else [])
+    read = cache(
+        lambda study: read_runs(study, read_planned_runs(study), SCORER_VERSION) if list_records(study) else []
+    )
     rows: list[Row] = []
     notes: list[str] = []
     for place in places:
