@@ -9,7 +9,7 @@ from klrepro.analysis.columns import USUAL_NAMES, Columns
 from klrepro.analysis.samples import AnswerFile, Sample, read_answer_file
 from klrepro.tasks import SCORER_VERSION
 from klrepro.tasks.lenient import lenient_answer, lenient_score
-from klrepro.tasks.sampling import majority_vote, pass_at
+from klrepro.tasks.sampling import majority_vote, pass_at, shown_passes
 from klrepro.tasks.strict import strict_answer, strict_score
 from klrepro.util.errors import InputError
 
@@ -49,10 +49,7 @@ def describe_scores(scores: dict[str, Any]) -> str:
     if scores["repeated_ids"]:
         lines.append(f"{scores['repeated_ids']:,} answers repeat an earlier id, and each was counted.")
     for score, prefix in (("strict", ""), ("lenient", "lenient_")) if "pass_at" in scores else ():
-        passes = scores[f"{prefix}pass_at"]
-        shown = [
-            f"pass@{k} {share:.2%}" for k, share in passes.items() if int(k).bit_count() == 1 or int(k) == len(passes)
-        ]
+        shown = [f"pass@{k} {share:.2%}" for k, share in shown_passes(scores[f"{prefix}pass_at"]).items()]
         vote = scores[f"{prefix}majority_vote"]
         lines.append(f"{scores['problems']:,} problems, {score}: {', '.join(shown)}, majority vote {vote:.2%}")
     if "columns" in scores:

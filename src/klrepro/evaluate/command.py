@@ -13,10 +13,11 @@ from klrepro.machine.leases import lease_any
 from klrepro.machine.prerequisites import require_training, require_triton_toolchain, require_vllm
 from klrepro.models.prepare import prepare_model
 from klrepro.protocol.rules import load_protocol
-from klrepro.protocol.sampled import SampledScores, shown_passes
+from klrepro.protocol.sampled import SampledScores
 from klrepro.recipe.load import RECIPES
 from klrepro.recipe.schema import MINI_MODEL, Hardware, Model, RolloutEngine
 from klrepro.record.scores import SCORES
+from klrepro.tasks.sampling import shown_passes
 from klrepro.util.errors import InputError
 from klrepro.util.numbers import percent, points
 from klrepro.util.terminal import say, table

@@ -1,6 +1,6 @@
 """Scores with any number of answers to each problem. Intervals are over problems, and never over samples."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,8 +55,3 @@ class SampledScores:
             }
             for score, each in changes.items()
         }
-
-
-def shown_passes(passes: Mapping[str, float]) -> dict[str, float]:
-    """The powers of two, and the last."""
-    return {k: share for k, share in passes.items() if int(k).bit_count() == 1 or int(k) == len(passes)}

@@ -1,7 +1,7 @@
 """What several sampled answers to each problem show: whether any is right, and whether most are."""
 
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from math import comb
 from statistics import fmean
 
@@ -16,6 +16,11 @@ def pass_at(groups: Sequence[Sequence[bool]]) -> dict[str, float]:
         str(k): sum(count * (1 - comb(n - right, k) / comb(n, k)) for (n, right), count in kinds.items()) / len(groups)
         for k in range(1, min(map(len, groups)) + 1)
     }
+
+
+def shown_passes(passes: Mapping[str, float]) -> dict[str, float]:
+    """The powers of two, and the last."""
+    return {k: share for k, share in passes.items() if int(k).bit_count() == 1 or int(k) == len(passes)}
 
 
 def majority_vote(groups: Sequence[Sequence[Vote]]) -> float:
