@@ -15,7 +15,7 @@ from wandb_server import read_offline_history
 from workspace import HOST, USER, Workspace
 
 SETTINGS = "set=epochs=2 data.train=96 data.dev=16 data.test=48 batch_size=32 running.max_save_share=1"
-CONFIG = ("arms=kl_ppo", "scratch=my scratch", "wandb=true", SETTINGS)
+CONFIG = ("arms=kl_ppo", "scratch=my scratch", "wandb=true", f"{SETTINGS} running.baseline_shots=4")
 
 
 @pytest.fixture(scope="module")

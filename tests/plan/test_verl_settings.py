@@ -30,7 +30,7 @@ def refusal(settings, study="paper"):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        (f"arms=grpo {ALGORITHM}.filter_groups.enable=true", "ignores that key. Leave it out."),
+        (f"arms=grpo {ALGORITHM}.rollout_correction.loss_type=reinforce", "ignores that key. Leave it out."),
         (f"{ROLLOUT}.val_kwargs.do_sample=true", "val_kwargs.temperature instead"),
         (f"{ROLLOUT}.do_sample=false", "rollout.temperature instead"),
         (f"+{ROLLOUT}.repetition_penalty=1.1", "ignores that key"),
@@ -185,7 +185,7 @@ def test_a_study_file_is_judged_by_all_of_its_arms(tmp_path, monkeypatch):
         (".", "score", "there is no '.'"),
         ("null", "score", "there is no None"),
         ("pkg://klrepro.train.lost", "score", "there is no 'pkg://klrepro.train.lost'"),
-        ("pkg://klrepro.train.reward", "mine", "one of: strict_reward"),
+        ("pkg://klrepro.train.reward", "mine", "strict_reward, reward_with_format."),
         ("mine.py", "inner", f"does not define 'inner'. Set {REWARD}.name to one of: score."),
         ("broken.py", "score", "SyntaxError"),
         ("mine.txt", "score", "ends in .py"),
