@@ -67,7 +67,7 @@ def evaluate_model(
     prepared = prepare_model(model, say)
     max_tokens = max_tokens or min(base["rollout"]["max_response_tokens"], context_length(prepared) // 2)
     label = re.sub(r"[^\w.-]", "-", model.public_name()) + "-" + prepared.revision.removeprefix("sha256:")[:8]
-    rows, scores, confidence = [], [], load_protocol().confidence
+    rows, scores, confidence = list[dict[str, Any]](), [], load_protocol().confidence
     with lease_any(gpus, say) as gpu:
         for number, asking in enumerate(askings, 1):
             evaluation = Evaluation(
