@@ -14,6 +14,7 @@ SETTINGS = " ".join(
         "data.name=generated data.train=32 data.dev=4 data.test=24 data.max_prompt_tokens=64",
         "rollout.max_response_tokens=32 batch_size=16 actor.mini_batch=8 critic.mini_batch=8 micro_batch=4",
         "actor.lr=1e-4 critic.lr=1e-3 kl.horizon=null grpo.samples=2 format_score=0.1",
+        "running.samples=0",  # each evaluation starts vLLM again
         # What GPUs have by default, and the CPU leaves off for speed.
         "verl.actor_rollout_ref.actor.entropy_from_logits_with_chunking=true",
         "verl.actor_rollout_ref.model.enable_gradient_checkpointing=true",

@@ -1,12 +1,14 @@
 import pytest
 
+from klrepro.record.evaluations import StoredEvaluation
 from klrepro.verify.study import verify_study
 
 
-@pytest.mark.parametrize("engine", ["torch", pytest.param("vllm", marks=pytest.mark.slow)])
-def test_the_start_of_another_model_is_measured_here_and_verifies(workspace, model_folder, engine):
-    settings = "set=data.name=generated data.train=16 data.dev=2 data.test=4 rollout.max_response_tokens=8"
-    outcome = workspace.reproduce("study=start", f"model={model_folder}", f"{settings} rollout.engine={engine}")
+SETTINGS = "set=data.name=generated data.train=16 data.dev=2 data.test=4 rollout.max_response_tokens=8"
+
+
+def test_the_start_of_another_model_is_measured_here_and_verifies(workspace, model_folder):
+    outcome = workspace.reproduce("study=start", f"model={model_folder}", SETTINGS)
     assert outcome.exit_code == 0, outcome.output
     summary, folder = workspace.summary("start"), workspace.folder / "results/start"
     assert (summary["claims"][0]["verdict"], summary["baseline"]["n"]) == ("not tested", 4)
@@ -16,3 +18,13 @@ def test_the_start_of_another_model_is_measured_here_and_verifies(workspace, mod
     record = workspace.record("start/untrained/seed-1")
     record.write_answers("test", 0, record.read_answers("test", 0)[1:])
     assert any("is missing" in fault for fault in verify_study(folder).faults)
+
+
+@pytest.mark.slow
+def test_vllm_measures_it_too_and_draws_samples_that_differ(workspace, model_folder):
+    settings = f"{SETTINGS} rollout.engine=vllm running.baseline_shots=0 running.samples=2"
+    outcome = workspace.reproduce("study=start", f"model={model_folder}", settings)
+    assert outcome.exit_code == 0, outcome.output
+    sampled = StoredEvaluation(folder := workspace.folder / "results/start", "start-sampled")
+    assert (sampled.read_note().engine, len({answer.output for answer in sampled.read_answers()})) == ("vllm", 8)
+    assert (verify_study(folder).faults, workspace.contacts()) == ([], [])
