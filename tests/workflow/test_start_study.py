@@ -3,7 +3,6 @@ import pytest
 from klrepro.record.evaluations import StoredEvaluation
 from klrepro.verify.study import verify_study
 
-
 SETTINGS = "set=data.name=generated data.train=16 data.dev=2 data.test=4 rollout.max_response_tokens=8"
 
 
