@@ -1,6 +1,7 @@
 """Generation: by vLLM, or on the CPU by our own decoder. Both return tokens, with the stop token last."""
 
 import os
+import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -86,9 +87,11 @@ class VllmEngine:
         if not gpu:  # answers are saved and counted by the batch, and a large one can take an hour there
             self.batch_size = int(_ON_THE_CPU["max_num_seqs"])
 
+        self._links = tempfile.TemporaryDirectory(prefix="klr-")
+        (link := Path(self._links.name, "model")).symlink_to(folder.resolve())  # vLLM reads a path as a glob pattern
         try:
             self._model = vllm.LLM(
-                str(folder),
+                str(link),
                 dtype=dtype or ("auto" if gpu else "float32"),
                 max_model_len=longest_prompt + max_tokens,
                 generation_config="vllm",  # a repetition penalty in the model's own would change greedy answers
@@ -96,7 +99,7 @@ class VllmEngine:
                 **({} if gpu else _ON_THE_CPU),
             )
         except Exception as error:  # vLLM raises whatever its loaders do
-            raise KlreproError(f"vLLM could not start. {brief(error)}") from error
+            raise KlreproError(f"vLLM could not start. {brief(error).replace(str(link), str(folder))}") from error
         self._sampling = partial(vllm.SamplingParams, max_tokens=max_tokens, stop_token_ids=list(stop_ids))
 
     def generate(self, prompts: Sequence[Tokens]) -> list[Tokens]:
