@@ -217,7 +217,9 @@ def test_vllm_accepts_the_sampling_settings(run, config, server, tokenizer, temp
         loop = StoppingAgentLoop(DictConfigWrap(config), client, tokenizer, None, None, DictConfigWrap(config.data))
         sampling = {"temperature": temperature, "top_p": rollout.top_p, "top_k": rollout.top_k, "logprobs": True}
         row = {"raw_prompt": [{"role": "user", "content": "1+1?"}], "reward_model": {"ground_truth": "2"}}
-        return await loop.run(sampling, **row, session_id=0, global_steps=1, extra_info={"id": "a"})
+        return await loop.run(
+            sampling, **row, data_source="train", session_id=0, global_steps=1, extra_info={"id": "a"}
+        )
 
     server.engine = SimpleNamespace(generate=answer)
     if reason == "abort":

@@ -76,7 +76,8 @@ def test_the_readme_says_of_each_study_whether_it_has_results():
     assert set(rows) == {path.stem for path in RECIPES.glob("studies/*.yaml")}
     for name, row in rows.items():
         has_results = REFERENCE_RESULTS / name in STUDIES
-        assert (f"(results/reference/{name}/report.md)" in row, "**Not run" in row) == (has_results, not has_results)
+        says_it_has_none = "**Not run" in row or "No reference result" in row
+        assert (f"(results/reference/{name}/report.md)" in row, says_it_has_none) == (has_results, not has_results)
 
 
 def test_the_readmes_headline_is_the_miniatures():
