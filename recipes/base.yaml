@@ -77,6 +77,7 @@ running:
   baseline_shots: 4
   samples: 4
   transfer: true
+  threads: null
 
 hardware:
   device: cuda

@@ -32,6 +32,7 @@ recipe:
     stall_minutes: 5
     max_save_share: 1 # or where a rollback goes would depend on the speed of the disk
     baseline_shots: 0 # the model was never taught a chat of several turns
+    threads: 1 # so small a model gains more from runs side by side
   hardware:
     device: cpu
     ranks: 1

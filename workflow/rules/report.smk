@@ -8,7 +8,7 @@ rule evaluate:
         touch(RESULTS / "{study}/evaluations/finished"),
     log:
         SCRATCH / "{study}/logs/evaluate.log",
-    threads: allocation.threads(CORES)
+    threads: allocation.for_evaluation.threads(CORES)
     resources:
         **allocation.for_evaluation.resources,
     params:

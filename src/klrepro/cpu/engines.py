@@ -1,8 +1,9 @@
-"""verl's FSDP2 engines, registered for the CPU. Their forward, loss and optimizer code is untouched."""
+"""verl's FSDP2 engines, registered for the CPU. Their forward, loss and optimizer arithmetic is untouched."""
 
 from typing import Any
 
 import torch
+from torch.distributed.tensor import DTensor
 from transformers import AutoModelForTokenClassification
 from verl.utils import torch_functional
 from verl.workers.engine import EngineRegistry
@@ -19,13 +20,33 @@ class _Stationary:
         """There is nowhere to offload to."""
 
 
+class _LocalAdam:
+    """Adam treats each number alone, so a rank's shards give the same bits, without DTensor's cost for each call."""
+
+    optimizer: Any
+
+    def initialize(self) -> None:
+        super().initialize()  # type: ignore[misc]
+        if type(self.optimizer) is not torch.optim.AdamW:
+            return
+        fill = self.optimizer._init_group
+
+        def fill_with_shards(group: Any, *lists: list[torch.Tensor]) -> bool:
+            is_complex = fill(group, *lists)
+            for tensors in lists:
+                tensors[:] = [each.to_local() if isinstance(each, DTensor) else each for each in tensors]
+            return is_complex
+
+        self.optimizer._init_group = fill_with_shards  # type: ignore[method-assign, assignment]
+
+
 @EngineRegistry.register(model_type="language_model", backend="fsdp2", device="cpu")
-class CpuPolicyEngine(_Stationary, NoReferenceOffload, FSDPEngineWithLMHead):
+class CpuPolicyEngine(_Stationary, _LocalAdam, NoReferenceOffload, FSDPEngineWithLMHead):
     pass
 
 
 @EngineRegistry.register(model_type="value_model", backend="fsdp2", device="cpu")
-class CpuValueEngine(_Stationary, ModuleLoading, FSDPEngineWithValueHead):
+class CpuValueEngine(_Stationary, _LocalAdam, ModuleLoading, FSDPEngineWithValueHead):
     def load_module(self) -> Any:
         """The model that verl would build, but for flash attention, which its loader insists on."""
         config = self.model_config.hf_config

@@ -14,6 +14,7 @@ from verl.workers.rollout.replica import TokenOutput
 
 from klrepro.generation.decoding import Completion, Sampling, decode
 from klrepro.generation.kv_cache import GROUPED_ATTENTION
+from klrepro.generation.serving import BatchServing
 from klrepro.generation.turns import Gathering, Turn
 
 _QUIET_SECONDS = 0.05  # a batch starts once no request has come for this long
@@ -27,7 +28,7 @@ class _Request:
     completion: asyncio.Future[Completion]
 
 
-class GenerationServer:
+class GenerationServer(BatchServing):
     def __init__(self, model_folder: str, config: Any) -> None:
         self._model = AutoModelForCausalLM.from_pretrained(
             model_folder,
@@ -39,6 +40,7 @@ class GenerationServer:
         self._samples_drawn: Counter[int] = Counter()
         self._gathering: Gathering[_Request] = Gathering()
         self._waiting: list[_Request] = []
+        self._expects_more = True  # a share that was dealt in turns is known to be whole
         self._worker: asyncio.Task[None] | None = None
 
     async def load_weights(self, weights: dict[str, np.ndarray], step: int | None) -> None:
@@ -58,6 +60,7 @@ class GenerationServer:
             Turn.among(sampling_params.get("extra_args")),
         )
         self._waiting += self._gathering.add(request, turn) if turn else [request]
+        self._expects_more = not turn
         if self._worker is None or self._worker.done():
             self._worker = asyncio.create_task(self._serve())
         completion = await request.completion
@@ -77,7 +80,7 @@ class GenerationServer:
     async def _serve(self) -> None:
         while self._waiting:
             seen = 0
-            while seen < len(self._waiting) < self._config.max_num_seqs:
+            while self._expects_more and seen < len(self._waiting) < self._config.max_num_seqs:
                 seen = len(self._waiting)
                 await asyncio.sleep(_QUIET_SECONDS)
             batch = self._take_batch()

@@ -44,12 +44,12 @@ class Machine:
         has_devices = needs.device == "cpu" or len(self.gpus_for(needs)) == needs.ranks_per_node
         return has_devices and self.memory_gb >= needs.host_memory_gb
 
-    def runs_at_once(self, needs: Hardware) -> int:
-        """A run on the CPU takes every core, and one on a cluster the whole cluster."""
-        if needs.device == "cpu" or needs.nodes > 1:
+    def runs_at_once(self, needs: Hardware, threads: int | None = None) -> int:
+        """A rank on the CPU takes `threads` cores, or else all. A run on a cluster takes the whole cluster."""
+        if needs.nodes > 1:
             return 1
-        by_memory = int(self.memory_gb // max(needs.host_memory_gb, 1))
-        return max(1, min(len(self.able_gpus(needs)) // needs.ranks, by_memory))
+        places = self.cores // (threads or self.cores) if needs.device == "cpu" else len(self.able_gpus(needs))
+        return max(1, min(places // needs.ranks, int(self.memory_gb // max(needs.host_memory_gb, 1))))
 
 
 def describe_needs(needs: Hardware) -> str:

@@ -53,7 +53,8 @@ def estimate_cost(
 ) -> Estimate:
     """Of `runs`; by default, of all the plan's, and with as many at once as the machine holds."""
     runs, hardware, shape = runs or plan.runs, plan.recipe.hardware, shape_of(plan.recipe.model)
-    at_once, on_gpus = min(at_once or machine.runs_at_once(hardware), len(runs)), hardware.device == "cuda"
+    at_once = min(at_once or machine.runs_at_once(hardware, plan.recipe.running.threads), len(runs))
+    on_gpus = hardware.device == "cuda"
     like = one_of_each_arm(runs)
     paces = known_paces(plan, machine, folders)
     times = {arm: time_of(run, paces) for arm, run in like.items()}

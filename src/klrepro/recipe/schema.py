@@ -167,6 +167,8 @@ class Running(Section):
     """Answers to each test problem at temperature 1, before and after training, for pass@k. 0 leaves that out."""
     transfer: bool = False
     """For a study on GSM8K: evaluate on as many of SVAMP's problems as data.test, before and after training."""
+    threads: Count | None = None
+    """For each rank on the CPU; runs go side by side on the other cores. null takes all. It decides the last bits."""
 
 
 class Hardware(Section):

@@ -35,7 +35,8 @@ class Allocation:
     @property
     def for_evaluation(self) -> "Allocation":
         memory = min(self.hardware.host_memory_gb, _EVALUATION_GB)
-        return replace(self, hardware=self.hardware.model_copy(update={"ranks": 1, "host_memory_gb": memory}))
+        hardware = self.hardware.model_copy(update={"ranks": 1, "host_memory_gb": memory})
+        return replace(self, hardware=hardware, at_once=1)
 
     @property
     def _cores(self) -> int:

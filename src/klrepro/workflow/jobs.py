@@ -30,6 +30,8 @@ from klrepro.workflow.study import Workflow, plan_workflow, read_workflow
 
 Config = dict[str, Any]
 
+_LONG_RUN_SECONDS = 600  # after a shorter run, the report so far would take a good part of its time
+
 
 def problems(workflow: Workflow) -> None:
     data = workflow.plan.recipe.data
@@ -63,7 +65,8 @@ def train(workflow: Workflow, arm: str, seed: str) -> None:
         with _reporting_what_there_is_on_failure(workflow):
             watcher, cluster = live_watcher(workflow.live_target()), read_request(workflow.config).cluster
             supervise_run(workflow.plan, run, workflow.prepare_model(), workflow.folders, watcher, cluster=cluster)
-        if workflow.unfinished_runs:
+        is_worth_it = workflow.plan.runs_for_a_verdict or (record.read_manifest().seconds or 0) > _LONG_RUN_SECONDS
+        if workflow.unfinished_runs and is_worth_it:
             _report_so_far(workflow)
     write_atomically(workflow.run_marker(arm, seed), f"{record.read_manifest().status}\n")
 

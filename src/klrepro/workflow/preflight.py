@@ -61,7 +61,7 @@ def open_workflow(config: Mapping[str, Any], invocation: Invocation) -> tuple[Wo
         _check_earlier_runs(workflow, request)
         if invocation.submits_jobs:
             hardware = _for_a_job(workflow, machine, invocation.train_minutes or JOB_MINUTES)
-        here = 1 if request.cluster else machine.runs_at_once(hardware)
+        here = 1 if request.cluster else machine.runs_at_once(hardware, workflow.plan.recipe.running.threads)
         at_once = _fit_to_disk(workflow, invocation.max_jobs if invocation.submits_jobs else here)
         if at_once > 1:
             os.environ["TTY_INTERACTIVE"] = "0"  # for Rich: several runs' progress bars would overwrite each other

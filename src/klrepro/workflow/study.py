@@ -14,6 +14,7 @@ from klrepro.plan.choice import without_missing_engines
 from klrepro.plan.describe import cost_as_text
 from klrepro.plan.estimate import estimate_cost, one_of_each_arm
 from klrepro.plan.runs import Plan, Run, data_folder, make_plan
+from klrepro.plan.verl_config.algorithms import ALGORITHMS
 from klrepro.record.planned_runs import PlannedRuns, read_planned_runs, write_planned_runs
 from klrepro.record.store import RunRecord, find_records
 from klrepro.record.study_model import prepare_study_model
@@ -150,8 +151,11 @@ class Workflow:
             )
 
     def priority(self, arm: str, seed: int) -> int:
-        """Earlier in the plan is higher."""
-        return self.run_markers[::-1].index(self.run_marker(arm, seed))
+        """Earlier in the plan is higher. Of a seed's runs that share the cores, those with groups take longest."""
+        runs = self.plan.runs
+        if self.plan.recipe.running.threads and not self.plan.runs_for_a_verdict:
+            runs = sorted(runs, key=lambda run: (run.seed, not ALGORITHMS[run.recipe.algorithm].has_groups))
+        return [(run.arm, run.seed) for run in reversed(runs)].index((arm, seed))
 
     def priority_of_arm(self, arm: str) -> int:
         return self.priority(arm, one_of_each_arm(self.plan.runs)[arm].seed)

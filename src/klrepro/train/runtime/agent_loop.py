@@ -1,6 +1,6 @@
 """verl's single-turn loop, with stop tokens, a finish reason and a seed for each sample. verl has settings for none."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -22,14 +22,24 @@ class StoppingAgentLoop(SingleTurnAgentLoop):
         output = await super().run(sampling_params | ours, **kwargs)
         output.extra_fields["finish_reason"] = finish_reason(output.response_ids, stop_ids, self.response_length)
         if self.config.klrepro.rewards_in_loop:  # verl then skips a round trip to its reward workers
-            text = self.tokenizer.decode(output.response_ids, skip_special_tokens=True)
-            gold, prompt = kwargs["reward_model"]["ground_truth"], kwargs["raw_prompt"][-1]["content"]
-            sample = Sample(text, gold, prompt, kwargs["extra_info"]["id"], kwargs["data_source"], ours.get("seed", 0))
-            terms, format_score = _reward_terms(self.config.klrepro.folder), self.config.klrepro.format_score
-            output.reward_score = await total_reward(terms, sample, format_score)
-            output.extra_fields["reward_extra_info"] = {"acc": float(REWARDS["strict"](sample))}
+            rewarder = Rewarder(self.config, self.tokenizer)
+            output.reward_score, accuracy = await rewarder.score(kwargs, output.response_ids, ours.get("seed", 0))
+            output.extra_fields["reward_extra_info"] = {"acc": accuracy}
         output.model_fields_set.difference_update(_MULTIMODAL)  # or verl stores them, empty, with every sample
         return output
+
+
+class Rewarder:
+    def __init__(self, config: Any, tokenizer: Any) -> None:
+        self._terms, self._format_score = _reward_terms(config.klrepro.folder), config.klrepro.format_score
+        self._tokenizer = tokenizer
+
+    async def score(self, row: Mapping[str, Any], token_ids: Sequence[int], seed: int) -> tuple[float, float]:
+        """The reward, and the strict score. `row` is what verl gives an agent loop."""
+        text = self._tokenizer.decode(token_ids, skip_special_tokens=True)
+        gold, prompt = row["reward_model"]["ground_truth"], row["raw_prompt"][-1]["content"]
+        sample = Sample(text, gold, prompt, row["extra_info"]["id"], row["data_source"], seed)
+        return await total_reward(self._terms, sample, self._format_score), float(REWARDS["strict"](sample))
 
 
 @cache

@@ -62,7 +62,9 @@ def start_ray(folder: Path, config: Any) -> Iterator[None]:
     if config.klrepro.cluster:
         attach_to_cluster(folder, config, get_ppo_ray_runtime_env(config))
     else:
-        start_local_ray(folder, config.klrepro.hardware.ranks, get_ppo_ray_runtime_env(config), python)
+        # Nsight needs Ray's own set-up, which puts it in front of a worker's command.
+        setup = python[-1] if python and not config.global_profiler.steps else None
+        start_local_ray(folder, config.klrepro.hardware.ranks, get_ppo_ray_runtime_env(config), python, setup)
     yield
     ray.shutdown()  # the export needs the memory
 

@@ -12,7 +12,10 @@ from klrepro.util.digests import digest_of_value
 _FIRST_TURN, _ROUND = "first_turn", "round"
 
 
-class OrderedRollouts(AgentLoopManagerTQ):
+class Ordering:
+    """For an agent loop manager."""
+
+    config: Any
     uids: Sequence[str] = ()
     """Of the prompts that were sent last, in the data loader's order."""
     _step, _round = None, 0
@@ -33,7 +36,11 @@ class OrderedRollouts(AgentLoopManagerTQ):
             )
             turns = [turn._asdict() for turn in deal(len(prompts), samples, replicas)]
             tensordict_utils.assign_non_tensor_stack(prompts, _FIRST_TURN, turns)
-        super().generate_sequences(prompts)
+        super().generate_sequences(prompts)  # type: ignore[misc]
+
+
+class OrderedRollouts(Ordering, AgentLoopManagerTQ):
+    """verl's agent loops, one for each sample."""
 
 
 def sample_settings(run_seed: int, row: Mapping[str, Any]) -> dict[str, Any]:

@@ -24,6 +24,7 @@ class WholeBatchBuffer(Polling, WholeRounds, ReplayBuffer):
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(poll_interval=POLL_SECONDS, **kwargs)
         self.sent_uids: Callable[[], Sequence[str]] = tuple  # set by the trainer
+        self.collect: Callable[[], object] = tuple  # likewise: it brings what was sent into the queue
         self._waiting_since, self._awaited = time.monotonic(), (0, "train", 0)
         self.order: list[str] = []
 
@@ -43,6 +44,7 @@ class WholeBatchBuffer(Polling, WholeRounds, ReplayBuffer):
                     "verl.algorithm.filter_groups.max_num_gen_batches, or use a reward that the model earns at times."
                 )
             send(count)
+            self.collect()
             self.order += self.sent_uids()
 
         self.refill_fn = refill
@@ -60,6 +62,7 @@ class WholeBatchBuffer(Polling, WholeRounds, ReplayBuffer):
     def sample(self, global_steps: int, partition_id: str, batch_size: int) -> tuple[Any, dict[str, Any]]:
         self._waiting_since, self._awaited = time.monotonic(), (global_steps, partition_id, batch_size)
         self.order = list(self.sent_uids())
+        self.collect()
         batch, metrics = super().sample(global_steps=global_steps, partition_id=partition_id, batch_size=batch_size)
         self._refuse_failures(*self._awaited)
         metrics.pop(DAPO_FILTERED_REWARD_COUNTS_KEY, None)  # a table for W&B, where a record holds numbers

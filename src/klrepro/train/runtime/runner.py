@@ -27,26 +27,41 @@ class Runner:
     def _train(self, config: DictConfig) -> None:
         import transfer_queue as tq
         from verl.utils.logging_utils import configure_verl_logging
+        from verl.workers.rollout.replica import RolloutReplicaRegistry
 
-        from klrepro.train.runtime.ordering import OrderedRollouts
         from klrepro.train.runtime.trainer import Paused, RecordingTrainer
 
         configure_verl_logging()
         config.transfer_queue.enable = True
         tq.init(config.transfer_queue)
+        RolloutReplicaRegistry.register("vllm", _vllm_replica)
         trainer: Any = RecordingTrainer(config)
         try:
             trainer.init()
-            agent_loops = OrderedRollouts.create(
-                config=config,
-                llm_client=trainer.get_llm_client(),
-                teacher_client=trainer.get_teacher_client(),
-                reward_loop_worker_handles=trainer.get_reward_handles(),
-            )
-            trainer.fit(agent_loops)
+            trainer.fit(_rollouts(config, trainer))
         except Paused:
             pass
         except Exception:
             trainer.note_stage()
             raise
         trainer.logger.finish()
+
+
+def _vllm_replica() -> Any:
+    from klrepro.train.runtime.vllm_replica import VllmReplica
+
+    return VllmReplica
+
+
+def _rollouts(config: DictConfig, trainer: Any) -> Any:
+    from klrepro.train.runtime.batch_rollouts import BatchRollouts
+    from klrepro.train.runtime.ordering import OrderedRollouts
+
+    if config.klrepro.batches_rollouts:
+        return BatchRollouts(config, trainer.llm_server_manager.server_handles)
+    return OrderedRollouts.create(
+        config=config,
+        llm_client=trainer.get_llm_client(),
+        teacher_client=trainer.get_teacher_client(),
+        reward_loop_worker_handles=trainer.get_reward_handles(),
+    )

@@ -23,9 +23,10 @@ from klrepro.record.history import SAVE_SECONDS, Line, series
 from klrepro.record.scratch import Scratch
 from klrepro.record.store import RunRecord
 from klrepro.train.runtime.batch_metrics import batch_metrics
+from klrepro.train.runtime.columns import columns_by_pass
 from klrepro.train.runtime.evaluation import EvaluationRecorder
 from klrepro.train.runtime.journal import Journal
-from klrepro.train.runtime.verl_private import EarlyMetrics, WorkerChoice
+from klrepro.train.runtime.verl_private import EarlyMetrics, NarrowPasses, WorkerChoice
 from klrepro.train.runtime.workers import ResumableActor, SeededCritic
 from klrepro.train.supervisor.handover import STALENESS, handover_limits
 from klrepro.train.supervisor.launch import STAGE_FILE
@@ -46,7 +47,7 @@ class Paused(Exception):
     """verl's loop has no other way out between two steps."""
 
 
-class RecordingTrainer(WorkerChoice, EarlyMetrics, PPOTrainerSync):
+class RecordingTrainer(WorkerChoice, EarlyMetrics, NarrowPasses, PPOTrainerSync):
     def __init__(self, config: DictConfig) -> None:
         super().__init__(config=config)
         ours = config.klrepro
@@ -59,7 +60,7 @@ class RecordingTrainer(WorkerChoice, EarlyMetrics, PPOTrainerSync):
         )
         self.journal = Journal(self.record, self.scratch, Guard(**ours.guard), limits, warmup, handover)
         self.saves = SaveSchedule(**ours.save_schedule)
-        self.gpus = GpuSampler(ours.gpus)
+        self.gpus, self.columns = GpuSampler(ours.gpus), columns_by_pass(config)
         self.phase: Phase | None = None
         self.stage: str | None = "start"
 
@@ -84,6 +85,7 @@ class RecordingTrainer(WorkerChoice, EarlyMetrics, PPOTrainerSync):
     def fit(self, agent_loop_manager: Any) -> None:
         self.replay_buffer.producers = agent_loop_manager.agent_loop_workers
         self.replay_buffer.sent_uids = lambda: getattr(agent_loop_manager, "uids", ())
+        self.replay_buffer.collect = getattr(agent_loop_manager, "collect", tuple)
         self.gpus.start()
         if "tensorboard" in self.config.trainer.logger:
             self._drop_abandoned_curves()

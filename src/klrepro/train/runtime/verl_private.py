@@ -1,6 +1,6 @@
 """Every use of a private name of verl. tests/train/test_verl_private.py fails when verl changes one."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 
@@ -31,6 +31,31 @@ class EarlyMetrics:
         self, batch: Any, metrics: dict[str, Any], timing: dict[str, float], step: int, epoch: int
     ) -> None:
         self._compute_metrics(batch, metrics, timing, global_steps=step, epoch=epoch)  # type: ignore[attr-defined]
+
+
+class NarrowPasses:
+    """For a trainer: a pass is sent only its `columns`, which are listed under 'forward', 'critic' and 'actor'."""
+
+    columns: Mapping[str, list[str]]
+
+    def _compute_old_log_prob(self, batch: Any, metrics: dict[str, Any]) -> Any:
+        return super()._compute_old_log_prob(self._for("forward", batch), metrics)  # type: ignore[misc]
+
+    def _compute_ref_log_prob(self, batch: Any, metrics: dict[str, Any]) -> Any:
+        return super()._compute_ref_log_prob(self._for("forward", batch), metrics)  # type: ignore[misc]
+
+    def _compute_values(self, batch: Any, metrics: dict[str, Any]) -> Any:
+        return super()._compute_values(self._for("forward", batch), metrics)  # type: ignore[misc]
+
+    def _update_critic(self, batch: Any, metrics: dict[str, Any]) -> Any:
+        return super()._update_critic(self._for("critic", batch), metrics)  # type: ignore[misc]
+
+    def _update_actor(self, batch: Any, metrics: dict[str, Any]) -> Any:
+        return super()._update_actor(self._for("actor", batch), metrics)  # type: ignore[misc]
+
+    def _for(self, kind: str, batch: Any) -> Any:
+        batch.fields = self.columns.get(kind)
+        return batch
 
 
 class Polling:

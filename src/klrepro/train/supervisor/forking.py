@@ -1,7 +1,8 @@
 """Starts Ray's workers as forks of one process that has already imported torch and transformers.
 
 Each of verl's ten or so workers would spend ten seconds on those imports. verl itself is not preloaded, since it reads
-a worker's environment while it is imported. Ray runs this file in place of Python, so it imports little at the top.
+a worker's environment while it is imported. Ray runs this file in place of Python or of its own `setup_worker.py`,
+so it imports little at the top.
 """
 
 import json
@@ -10,30 +11,34 @@ import socket
 import sys
 
 _PRELOADED = (
-    "ray",
+    "ray.util.state",
     "torch.distributed.checkpoint",
     "transformers.modeling_utils",
     "transformers.models.auto.modeling_auto",
     "transformers.models.auto.processing_auto",
+    "aiohttp",
     "datasets",
     "fastapi",
     "hydra",
     "peft",
     "transfer_queue",
+    "uvicorn",
 )
+_BESIDE_VLLM = ("torch._inductor.lowering",)  # verl imports a part of vLLM wherever it is installed, and that this
 # Every worker that holds a handle of the rollout server imports these, which takes longer than torch does.
 VLLM_MODULES = ("vllm.entrypoints.cli.serve", "vllm.entrypoints.openai.api_server", "vllm.v1.engine.async_llm")
 _STREAMS = (0, 1, 2)
+_ADDRESS = "KLREPRO_FORK_SERVER"
 _OBJECTS_BETWEEN_COLLECTIONS = 10_000  # Python's 700 would collect several times for each sample
 
 
 def start_fork_server(address: str, more_modules: tuple[str, ...] = ()) -> list[str]:
     """Returns the command that stands in for Python. Call it before verl is imported and before Ray has threads."""
     import gc
-    import importlib
+    import importlib.util
 
     gc.disable()
-    for module in _PRELOADED + more_modules:
+    for module in _PRELOADED + _BESIDE_VLLM * bool(importlib.util.find_spec("vllm")) + more_modules:
         importlib.import_module(module)
     gc.freeze()  # or every full collection in a worker walks, and so copies, a million objects
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
@@ -41,7 +46,8 @@ def start_fork_server(address: str, more_modules: tuple[str, ...] = ()) -> list[
     with socket.create_server(address, family=socket.AF_UNIX) as server:
         if os.fork() == 0:
             _run_and_exit(_serve(server))
-    return [sys.executable, "-I", "-S", __file__, address]
+    os.environ[_ADDRESS] = address
+    return [sys.executable, "-I", "-S", __file__]
 
 
 def _serve(server: socket.socket) -> socket.socket:
@@ -69,6 +75,7 @@ def _run_and_exit(connection: socket.socket) -> None:
 
     try:
         _take_the_place_of_the_caller(connection)
+        _set_up_as_ray_would()
         runpy.run_path(sys.argv[0], run_name="__main__")
     except Exception:
         traceback.print_exc()
@@ -101,6 +108,20 @@ def _take_the_place_of_the_caller(connection: socket.socket) -> None:
     threading.Thread(target=end_with_the_caller, daemon=True).start()
 
 
+def _set_up_as_ray_would() -> None:
+    """What `setup_worker.py` does, whose own import of Ray takes most of a second. After it, nothing is left to do."""
+    import argparse
+
+    from ray._private.runtime_env.context import RuntimeEnvContext
+    from ray._private.utils import update_envs
+
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    parser.add_argument("--serialized-runtime-env-context", dest="context")
+    parser.add_argument("--language")
+    options, sys.argv = parser.parse_known_args(sys.argv)
+    update_envs(RuntimeEnvContext.deserialize(options.context or "{}").env_vars)
+
+
 def _ask_for_a_worker(address: str, arguments: list[str]) -> None:
     with socket.socket(socket.AF_UNIX) as connection:
         connection.connect(address)
@@ -110,4 +131,4 @@ def _ask_for_a_worker(address: str, arguments: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    _ask_for_a_worker(sys.argv[1], sys.argv[2:])
+    _ask_for_a_worker(os.environ[_ADDRESS], sys.argv[1:])

@@ -18,6 +18,7 @@ from klrepro.machine.hardware import Machine
 from klrepro.models.shape import read_shape
 from klrepro.plan.runs import Run
 from klrepro.plan.verl_config.compose import VerlConfig, apply_settings
+from klrepro.plan.verl_config.rollouts import batches_rollouts
 from klrepro.plan.verl_config.translate import ROLLOUT, WEIGHT_BUCKET, locations, rewards_in_loop
 from klrepro.recipe.own_files import with_checksums
 from klrepro.record.scratch import Scratch
@@ -78,6 +79,7 @@ def launch_config(
         "hardware": run.recipe.hardware.model_dump(),
         "cluster": cluster,
         "rewards_in_loop": rewards_in_loop(run.recipe),
+        "batches_rollouts": batches_rollouts(run.recipe),
         "format_score": run.recipe.format_score,
         "dtype": run.recipe.dtype,
         "save_schedule": asdict(run.save_schedule),
@@ -149,7 +151,7 @@ def worker_variables(run: Run, machine: Machine, folder: Path) -> dict[str, str]
     if _has_vllm_on_cpu(run):
         variables |= cpu_variables(run.recipe.device_memory_gb)
     if needs.device == "cpu":
-        return variables | _thread_limits(threads) | _cpu_variables()
+        return variables | _thread_limits(run.recipe.running.threads or threads) | _cpu_variables()
     return variables | _thread_limits(min(threads, _MAX_THREADS_BESIDE_GPUS))
 
 
@@ -164,6 +166,10 @@ def _cpu_variables() -> dict[str, str]:
         "VERL_DISABLE_FLASH_ATTN_CE": "1",  # where flash-attn is installed, verl would call its GPU kernel
         "TQ_NUM_THREADS": "1",
         "TOKENIZERS_PARALLELISM": "false",
+        # Or glibc gives the activations' memory back after every pass, and the next one faults it in again.
+        "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
+        "MALLOC_TRIM_THRESHOLD_": str(256 * 2**20),
+        "MALLOC_TOP_PAD_": str(64 * 2**20),
     }
 
 

@@ -14,15 +14,20 @@ from klrepro.plan.checks import check_against_model
 from klrepro.plan.estimate import scratch_gb
 from klrepro.plan.footprint import Footprint, as_sum, generation_gb
 from klrepro.plan.runs import Run
+from klrepro.record.provenance import installed_versions
 from klrepro.tasks.problems import Splits
+from klrepro.util.digests import digest_of_value
 from klrepro.util.errors import InputError
+from klrepro.util.files import read_json, write_json
 from klrepro.util.paths import SHARED_MEMORY, nearest_existing
 
 _SHARED_GB_A_RANK = 1  # our rule of thumb for NCCL's and vLLM's buffers; a container's default is 0.064 in all
 
 
-def check_start(run: Run, model: PreparedModel, splits: Splits, machine: Machine, scratch: Path) -> list[int]:
-    """Returns the stop tokens. `scratch` is the run's own."""
+def check_start(
+    run: Run, model: PreparedModel, splits: Splits, machine: Machine, scratch: Path, passed: Path | None = None
+) -> list[int]:
+    """Returns the stop tokens. `scratch` is the run's own. Tokenizer checks that pass are noted in `passed`."""
     if not machine.fits(run.recipe.hardware):
         raise InputError(
             f"The run needs {describe_needs(run.recipe.hardware)}, and was given {machine.describe()}. "
@@ -36,9 +41,23 @@ def check_start(run: Run, model: PreparedModel, splits: Splits, machine: Machine
             check_against_model(run.recipe, run.verl, shape)
         check_model_fits(run, shape, machine)
         check_disk(scratch, scratch_gb([run], shape, 1), [scratch])
+    return _check_tokenizer(run, model, splits, passed)
+
+
+def _check_tokenizer(run: Run, model: PreparedModel, splits: Splits, passed: Path | None) -> list[int]:
+    """Loading a tokenizer imports torch, which is a sixth of a small run. So a study does it once."""
+    limit, stop_tokens = run.verl["data"]["max_prompt_length"], run.recipe.model.stop_tokens
+    prompts = [problem.messages for split in splits.values() for problem in split]
+    inputs = [run.recipe.model.name, model.revision, installed_versions(), prompts, limit, stop_tokens]
+    note = passed and passed / f"{digest_of_value(inputs)}.json"
+    if note and note.exists():
+        return read_json(note)["stop_token_ids"]
     tokenizer = load_tokenizer(model.folder)
-    check_prompt_lengths(tokenizer, splits, run.verl["data"]["max_prompt_length"])
-    return stop_token_ids(model.folder, tokenizer, run.recipe.model.stop_tokens)
+    check_prompt_lengths(tokenizer, splits, limit)
+    ids = stop_token_ids(model.folder, tokenizer, stop_tokens)
+    if note:
+        write_json(note, {"stop_token_ids": ids})
+    return ids
 
 
 def check_disk(scratch: Path, needed_gb: float, begun: Iterable[Path] = ()) -> float:

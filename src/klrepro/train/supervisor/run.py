@@ -51,7 +51,9 @@ def supervise_run(
     else:
         label, pause_after = f"run {plan.runs.index(run) + 1}/{len(plan.runs)} {run.arm} seed {run.seed}", 0
     splits, whole_machine = read_splits(data_folder(run.recipe.data)), detect_machine()
-    stop_ids = check_start(run, model, splits, whole_machine, scratch_parent)
+    stop_ids = check_start(
+        run, model, splits, whole_machine, scratch_parent, folders.scratch / plan.folder / ".checked"
+    )
     tell = teller(label)
     lock = record.folder.with_name(f".{record.folder.name}.lock")
     with (
