@@ -14,6 +14,7 @@ BENCHMARKS = {
     "commands": checking.commands,
     "lenient": checking.lenient,
     "verify": checking.verify,
+    "scaling": checking.verify_ten_times_as_much,
     "rollout": rollout.against_generate,
     "vllm": rollout.against_vllm,
     "overhead": steps.against_bare_verl,

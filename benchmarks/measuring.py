@@ -12,6 +12,7 @@ from typing import TypeVar
 from klrepro.util.errors import InputError, KlreproError
 
 ROOT = Path(__file__).resolve().parents[1]
+REPEATS = 3
 
 _Result = TypeVar("_Result")
 
@@ -62,9 +63,10 @@ def run_python(*arguments: str | Path) -> tuple[float, float]:
     return seconds, usage.ru_maxrss * 1024 / 1e9
 
 
-def note_time() -> None:
+def note_time(in_rollouts: float = 0) -> None:
+    """With the seconds that have gone on waiting for rollouts so far."""
     with Path(os.environ["BENCHMARK_TIMES"]).open("a") as times:
-        times.write(f"{time.time()}\n")
+        times.write(f"[{time.time()}, {in_rollouts}]\n")
 
 
 def listed(values: list[float]) -> str:

@@ -2,16 +2,17 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from statistics import median
 
-from benchmarks.measuring import ROOT, Figure, run_python
+from benchmarks.measuring import REPEATS, ROOT, Figure, listed, run_python
 from klrepro.util.files import read_json
 
 
 def reproduce(gsm8k: Path) -> Iterator[Figure]:
-    where = ["--snakefile", str(ROOT / "Snakefile"), "--directory", "study"]
-    seconds, _ = run_python("-m", "snakemake", *where, "--cores", "all", "reproduce")
-    yield Figure("the default reproduce", seconds / 60, "minutes", at_most=15)
-    for run in read_json(Path("study/results/mini/summary.json"))["runs"]:
+    command = ["-m", "snakemake", "--snakefile", str(ROOT / "Snakefile"), "--cores", "all", "reproduce"]
+    minutes = [run_python(*command, "--directory", f"study-{repeat}")[0] / 60 for repeat in range(REPEATS)]
+    yield Figure("the default reproduce", median(minutes), "minutes", at_most=4, detail=f"Each: {listed(minutes)}.")
+    for run in read_json(Path("study-0/results/mini/summary.json"))["runs"]:
         first, last = run["epochs"][0], run["epochs"][-1]
         detail = "; ".join(f"{score} {first[score]:.1%} to {last[score]:.1%}" for score in ("strict", "lenient"))
         rise = 100 * (last["strict"] - first["strict"])

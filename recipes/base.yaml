@@ -78,6 +78,9 @@ running:
   samples: 4
   transfer: true
   threads: null
+  dynamic_batches: auto
+  offload_optimizers: auto
+  fused_kernels: null
 
 hardware:
   device: cuda

@@ -16,6 +16,7 @@ SETTINGS = " ".join(
         "actor.lr=1e-4 critic.lr=1e-3 kl.horizon=null grpo.samples=2 format_score=0.1",
         "running.samples=0",  # each evaluation starts vLLM again
         # What GPUs have by default, and the CPU leaves off for speed.
+        "running.dynamic_batches=true",
         "verl.actor_rollout_ref.actor.entropy_from_logits_with_chunking=true",
         "verl.actor_rollout_ref.model.enable_gradient_checkpointing=true",
         "verl.critic.model.enable_gradient_checkpointing=true",

@@ -114,8 +114,9 @@ def _find_name(module: str, name: str) -> Any:
     """The `__getattr__` of an old module. It imports a new one only when a name is asked for."""
     homes = (vars(importlib.import_module(home)) for home in homes_of(module))
     if name == "__all__":
-        new = {each for names in (vars(sys.modules[module]), *homes) for each in names if not each.startswith("_")}
-        return [*new, *(old for old in RENAMED if RENAMED[old] in new)]
+        moved = {each for names in homes for each in names}
+        new = {each for each in moved.union(vars(sys.modules[module])) if not each.startswith("_")}
+        return [*new, *(old for old in RENAMED if RENAMED[old] in moved)]
     for names in () if name.startswith("_") else homes:
         if RENAMED.get(name, name) in names:
             return names[RENAMED.get(name, name)]

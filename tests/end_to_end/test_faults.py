@@ -62,7 +62,7 @@ def story(tmp_path_factory, model_folder):
 def test_a_failed_rollout_fails_the_run_before_any_update_on_its_batch(story):
     cause, log = story.aborted.output.splitlines()[-2:]
     assert story.aborted.exit_code == 1
-    assert "Rollouts failed for 1 of 16 prompts at step 3" in cause
+    assert "A rollout failed at step 3: generation was aborted" in cause
     assert "generation was aborted" in (story.space.folder / log.removeprefix("The log is ")).read_text()
     assert story.updates == [1, 1, 2, 2]
 
@@ -116,8 +116,6 @@ def test_the_data_goes_on_where_it_was(story):
     for launch, step, id in story.space.notes("problem"):
         asked.setdefault(step, {}).setdefault(launch, set()).add(id)
     batches = [list(asked[step].values()) for step in range(1, 11)]
-    if len(batches[2]) == 3:  # when one rollout worker died, the other had begun its half
-        assert batches[2].pop(1) < batches[2][0]
     assert all(len(tries) > 1 for tries in (batches[2], batches[4], batches[8]))
     assert all(ids == tries[0] for tries in batches for ids in tries)
     assert all(len(batches[step][0] | batches[step + 1][0]) == 32 for step in range(0, 10, 2))

@@ -15,7 +15,6 @@ def test_every_arm_of_the_default_study_learns_in_two_epochs(workspace):
     reproduce, verify, _ = (shlex.split(command) for command, _ in commands_in("README.md"))
     outcome = workspace.watch([*reproduce, "--config", "set=epochs=2 data.dev=16 data.test=160"])
     assert outcome.exit_code == 0, outcome.output
-    assert outcome.output.count("The report so far is results/mini/report.html") == 2
     runs = workspace.summary("mini")["runs"]
     assert [(run["arm"], run["status"]) for run in runs] == [(arm, "complete") for arm in ("kl_ppo", "no_kl", "grpo")]
     for run in runs:

@@ -3,7 +3,6 @@
 The tested command's folder holds faults.json, a list of [fault, step]. They strike in that order, once each.
 """
 
-import asyncio
 import errno
 import fcntl
 import json
@@ -15,12 +14,18 @@ from types import SimpleNamespace
 import codetiming._timer
 from wrapt import when_imported
 
+from klrepro.util.files import write_atomically
+
 FOLDER = Path(os.environ["KLREPRO_TEST_FOLDER"])
 
 
 def note(**facts):
     with (FOLDER / "notes.jsonl").open("a") as notes:
         notes.write(json.dumps(facts) + "\n")
+
+
+def set_step(step):
+    write_atomically(FOLDER / "step.txt", str(step))  # another run may be reading it
 
 
 def current_step():
@@ -58,11 +63,11 @@ def around(owner, name):
 @when_imported("klrepro.train.runtime.trainer")
 def watch_trainer(module):
     trainer_class = module.RecordingTrainer
-    (FOLDER / "step.txt").write_text("0")
+    set_step(0)
 
     @around(trainer_class, "on_step_begin")
     def _(proceed, trainer):
-        (FOLDER / "step.txt").write_text(str(trainer.global_steps))
+        set_step(trainer.global_steps)
         proceed()
         wait_for_a_signal("in a step")
         if strikes("stall"):
@@ -86,19 +91,13 @@ def watch_trainer(module):
         wait_for_a_signal("at the end of an epoch")
 
 
-@when_imported("klrepro.train.runtime.agent_loop")
+@when_imported("klrepro.train.runtime.batch_rollouts")
 def watch_rollouts(module):
-    run = module.StoppingAgentLoop.run
-
-    async def noting_problem(loop, sampling_params, **row):
-        if strikes("dead worker"):
-            await asyncio.sleep(2)  # until verl has heard that the batch was taken on, and is polling for it
-            os._exit(1)
-        if row["data_source"] == "train":
-            note(problem=[loop.config.klrepro.folder, current_step(), row["extra_info"]["id"]])
-        return await run(loop, sampling_params, **row)
-
-    module.StoppingAgentLoop.run = noting_problem
+    @around(module.BatchRollouts, "generate_sequences")
+    def _(proceed, rollouts, prompts):
+        for about in () if "validate" in prompts else list(prompts["extra_info"]):
+            note(problem=[rollouts.config.klrepro.folder, current_step(), about["id"]])
+        proceed()
 
 
 def withhold_weights(sender_class):
@@ -125,6 +124,8 @@ when_imported("verl.workers.rollout.vllm_rollout.vllm_rollout")(lambda module: w
 def watch_generation(module):
     @around(module, "decode")
     def _(proceed, *arguments):
+        if strikes("dead worker"):
+            os._exit(1)
         completions = proceed()
         if strikes("aborted rollout"):
             completions[0] = module.Completion([40, 41], [-1.0, -1.0])

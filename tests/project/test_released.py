@@ -149,7 +149,7 @@ def test_an_old_path_gives_the_very_objects_and_no_others():
         "klrepro.train.supervisor.smoke_test",
         "klrepro.workflow.study",
     )
-    exec("from klrepro.files import *", names := {})
+    exec("from klrepro.analysis.results import *\nfrom klrepro.files import *", names := {})
     assert names["read_json"] is read_json
     with pytest.raises(ImportError):
         exec("from klrepro.files import nothing")

@@ -7,13 +7,14 @@ from types import SimpleNamespace
 
 from verl.trainer.ppo.v1.replay_buffer import ReplayBuffer
 from verl.trainer.ppo.v1.trainer_base import PPOTrainer
+from verl.utils.transferqueue_utils import async_kv_batch_meta2batch_meta
 from verl.workers.config import FSDPEngineConfig
 from verl.workers.engine import FSDPEngine
 from verl.workers.rollout.base import get_rollout_class
 from verl.workers.rollout.llm_server import LLMServerManager
 from verl.workers.rollout.replica import RolloutReplica
 
-from klrepro.train.runtime.verl_private import NoReferenceOffload, register_rollout, set_server
+from klrepro.train.runtime.verl_private import NarrowPasses, NoReferenceOffload, register_rollout, set_server
 
 
 def test_a_registered_rollout_is_found():
@@ -40,6 +41,12 @@ def test_workers_are_chosen_before_they_are_built():
 def test_a_steps_batch_metrics_can_be_had_early():
     parameters = list(inspect.signature(PPOTrainer._compute_metrics).parameters)
     assert parameters == ["self", "batch", "metrics", "timing_raw", "global_steps", "epoch"]
+
+
+def test_each_pass_goes_through_its_hook_and_fetches_only_the_batchs_fields():
+    for name in [name for name in vars(NarrowPasses) if name.startswith(("_compute", "_update"))]:
+        assert f"batch = self.{name}(batch, metrics=metrics)" in inspect.getsource(PPOTrainer._step_once)
+    assert "batch_meta.select_fields(fields)" in inspect.getsource(async_kv_batch_meta2batch_meta)
 
 
 def test_the_replay_buffer_waits_through_the_hook():

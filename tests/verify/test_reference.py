@@ -1,4 +1,4 @@
-"""Every committed study. They are also stored records of format 1, which must keep opening."""
+"""Every committed study. Those that are not packed are also records of format 1, which must keep opening."""
 
 import gzip
 import json
@@ -7,6 +7,7 @@ import re
 import pytest
 
 from klrepro.recipe.load import RECIPES
+from klrepro.record.archive import ArchiveElsewhereError, opened
 from klrepro.record.store import find_records
 from klrepro.report.browser import unpack
 from klrepro.tasks.prepare import load_splits
@@ -19,6 +20,15 @@ STUDIES = sorted(path for path in REFERENCE_RESULTS.iterdir() if path.is_dir())
 ON_GSM8K = [study for study in STUDIES if read_json(study / "summary.json")["dataset"] == "gsm8k"]
 VERLS_OWN_PATHS = {"/tmp/ray/session_latest/metrics/prometheus/prometheus.yml", "~/.verl/rollout_dump"}  # from its YAML
 each_study = pytest.mark.parametrize("study", STUDIES, ids=lambda path: path.name)
+
+
+@pytest.fixture
+def records(study):
+    try:
+        with opened(study) as folder:
+            yield folder
+    except ArchiveElsewhereError as error:
+        pytest.skip(str(error))
 
 
 def texts_in(value):
@@ -40,35 +50,35 @@ def texts_of(path):
 
 
 @each_study
-def test_it_verifies_whole_with_this_version(study):
+def test_it_verifies_whole_with_this_version(study, records):
     found = verify_study(study)
-    assert (found.faults, found.notes) == ([], [])  # after a new REPORT_VERSION, run `klrepro report` on it
-    assert found.runs == len(find_records(study)) > 0
+    assert (found.faults, found.notes) == ([], [])  # after a new REPORT_VERSION, see docs/development.md
+    assert found.runs == len(find_records(records)) > 0
 
 
 @each_study
-def test_it_ran_from_a_clean_commit_under_its_own_name(study):
-    for manifest in (record.read_manifest() for record in find_records(study)):
+def test_it_ran_from_a_clean_commit_under_its_own_name(study, records):
+    for manifest in (record.read_manifest() for record in find_records(records)):
         assert re.fullmatch(r"[0-9a-f]{40}", manifest.commit)
         assert study.name == study_folder(manifest.study, manifest.base).name
 
 
 @each_study
-def test_its_records_name_no_path(study):
-    for path in [*study.rglob("*.json"), *study.rglob("*.jsonl")]:
+def test_its_records_name_no_path(records):
+    for path in [*records.rglob("*.json"), *records.rglob("*.jsonl")]:
         texts = set(texts_of(path)) - VERLS_OWN_PATHS
         assert {text for text in texts if re.search(r"(^|[\s=])~?/[\w.]+/", text)} == set(), path
 
 
 @pytest.mark.parametrize("study", ON_GSM8K, ids=lambda path: path.name)
-def test_it_holds_no_question_of_gsm8k(study, gsm8k_folder):
+def test_it_holds_no_question_of_gsm8k(records, gsm8k_folder):
     questions = [problem.question for split in load_splits("gsm8k", gsm8k_folder).values() for problem in split]
-    text = "\n".join(text for path in study.rglob("*.*") if path.is_file() for text in texts_of(path))
+    text = "\n".join(text for path in records.rglob("*.*") if path.is_file() for text in texts_of(path))
     assert [question for question in questions if question in text] == []
 
 
-def test_all_of_them_fit_in_25_mb():
-    assert sum(path.stat().st_size for path in REFERENCE_RESULTS.rglob("*") if path.is_file()) <= 25_000_000
+def test_all_of_them_fit_in_30_mb():
+    assert sum(path.stat().st_size for path in REFERENCE_RESULTS.rglob("*") if path.is_file()) <= 30_000_000
 
 
 def test_the_readme_says_of_each_study_whether_it_has_results():

@@ -1,6 +1,7 @@
 """A study's records, read and scored. No answer's text is kept, so memory grows little with a study's size."""
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from klrepro.analysis.training import Training, summarise_training
@@ -9,6 +10,7 @@ from klrepro.protocol.rules import CollapseRule
 from klrepro.record.history import History, Line, surviving
 from klrepro.record.identity import start_faults
 from klrepro.record.manifest import Manifest
+from klrepro.record.parallel import for_each_run
 from klrepro.record.planned_runs import PlannedRuns
 from klrepro.record.scores import SCORES, Scored, scorer_version_of
 from klrepro.record.store import MANIFEST, METRICS, RunRecord, find_records
@@ -56,7 +58,7 @@ class RunResult:
 def read_runs(study_folder: Path, roster: PlannedRuns, scorer_version: int | None = None) -> list[RunResult]:
     """By default with the study's own scorer."""
     records, scorer_version = find_records(study_folder), scorer_version or scorer_version_of(study_folder)
-    runs = [_read_run(record, scorer_version) for record in records]
+    runs = for_each_run(partial(_read_run, scorer_version=scorer_version), records)
     if not runs:
         raise InputError(f"{study_folder} holds no run records. Name a study's folder, such as results/mini.")
     evaluated = [run for run in runs if run.test]

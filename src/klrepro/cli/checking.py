@@ -21,7 +21,7 @@ IdColumn = Annotated[str | None, typer.Option(metavar="NAME", help="The column t
 
 @app.command()
 def verify(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A study's folder, or a folder of studies.")],
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A study's folder or archive, or a folder of them.")],
     as_json: AsJson = False,
 ) -> None:
     """Score the stored answers again, and recompute the summary and the reports. Exit 1 if anything differs."""

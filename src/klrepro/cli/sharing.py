@@ -6,26 +6,51 @@ from typing import Annotated
 import typer
 
 from klrepro.cli.common import AsJson, Entity, Project, show
+from klrepro.util.errors import InputError
 from klrepro.util.terminal import say
 
 app = typer.Typer()
 
-StudyFolder = Annotated[Path, typer.Argument(metavar="DIR", help="A study's folder, such as results/mini.")]
+StudyFolder = Annotated[Path, typer.Argument(metavar="DIR", help="A study's folder, or its archive.")]
 
 
 @app.command()
 def report(
     folder: StudyFolder,
     gsm8k: Annotated[Path | None, typer.Option(metavar="DIR", help="Show GSM8K's questions, from this folder.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Where a packed study goes. By default results/unpacked/NAME.")
+    ] = None,
 ) -> None:
     """Write the summary and the reports again from the records, of an unfinished study too."""
+    from klrepro.record.archive import ARCHIVE, is_packed
     from klrepro.report.render import HTML, headline, write_reports
+    from klrepro.share.pack import unpack_study
     from klrepro.tasks.prepare import load_splits
 
     # Ids name their data set, so a study shows only its own questions.
     problems = load_splits("generated")["test"] + (load_splits("gsm8k", gsm8k)["test"] if gsm8k else [])
+    if is_packed(folder):
+        name = folder.resolve().parent.name if folder.name == ARCHIVE else folder.resolve().name.removesuffix(".zip")
+        unpack_study(folder, folder := out or Path("results/unpacked", name))
+    elif out:
+        raise InputError(f"--out is for a packed study. The reports of {folder} go beside its records.")
     say(headline(write_reports(folder, {problem.id: problem.question for problem in problems})))
     say(f"The report is {folder / HTML}")
+
+
+@app.command()
+def pack(
+    folder: StudyFolder,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder, such as results/reference/paper.")],
+    url: Annotated[str | None, typer.Option(help="Where the archive will be, if it is not committed.")] = None,
+) -> None:
+    """Put a study's records in one archive, with its summary, report and figures beside it."""
+    from klrepro.record.archive import ARCHIVE
+    from klrepro.share.pack import pack_study
+
+    pack_study(folder, out, url)
+    say(f"The archive is {out / ARCHIVE}, of {(out / ARCHIVE).stat().st_size / 1e6:.1f} MB.")
 
 
 @app.command()

@@ -37,7 +37,7 @@ class _LocalAdam:
                 tensors[:] = [each.to_local() if isinstance(each, DTensor) else each for each in tensors]
             return is_complex
 
-        self.optimizer._init_group = fill_with_shards  # type: ignore[method-assign, assignment]
+        self.optimizer._init_group = fill_with_shards  # type: ignore[method-assign]
 
 
 @EngineRegistry.register(model_type="language_model", backend="fsdp2", device="cpu")

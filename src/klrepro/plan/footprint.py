@@ -4,14 +4,14 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from klrepro.models.shape import Shape
-from klrepro.plan.verl_config.compose import VerlConfig
-from klrepro.plan.verl_config.translate import ACTOR, HELPER_COUNTS, ROLLOUT, engines, longest_sequence
+from klrepro.plan.verl_config.translate import ACTOR, HELPER_COUNTS, ROLLOUT, Settings, engines, longest_sequence
 from klrepro.recipe.load import flatten
 from klrepro.recipe.schema import Recipe
 from klrepro.util.errors import InputError
 
 # Bytes for each parameter.
 _HALF, _WEIGHTS, _GRADIENTS, _MOMENTS = 2, 4, 4, 8
+_FUSED_BYTES = 512 * 5 * 4  # for each word: a fused kernel holds about five float32 copies of 512 tokens' logits
 _CONTEXTS_GB = 2  # CUDA's and NCCL's own, for the trainer and for vLLM
 _CHECKPOINTS_AT_ONCE = 2  # the rollback target, and the one that is being written
 _FIXED_HELPERS = 4  # the driver, the trainer, the queue's controller and the load balancer
@@ -35,7 +35,7 @@ class Footprint:
     """All in GB. The critic is taken to be the actor's size."""
 
     recipe: Recipe
-    verl: VerlConfig
+    verl: Settings
     shape: Shape
 
     @property
@@ -44,12 +44,14 @@ class Footprint:
         return {"for vLLM": self._vllm_share, "kept by the trainer": self._resident, "overhead": _CONTEXTS_GB}
 
     def updating(self, sequences: int | None = None) -> Terms:
-        """For a pass of sequences that are all as long as they may be; by default, of a micro-batch."""
+        """For a pass of sequences that are all as long as they may be; by default, for the largest pass."""
         actor, shape = engines(self.recipe)[0], self.shape
         loaded = self._gb(_WEIGHTS + _GRADIENTS + _MOMENTS - self._kept_bytes(actor)) / self.recipe.actor_ranks
-        tokens = (sequences or self._settings[f"{ACTOR}.ppo_micro_batch_size_per_gpu"] or 1) * self._longest
+        tokens = sequences * self._longest if sequences else self._pass_tokens
+        is_fused = self._settings["actor_rollout_ref.model.use_fused_kernels"]
         # One checkpointed activation a layer, the logits and their gradient.
-        passing = tokens * _HALF * (shape.layers * shape.hidden + 2 * shape.vocabulary) / 1e9
+        logits = _FUSED_BYTES if is_fused else tokens * 2 * _HALF
+        passing = (tokens * _HALF * shape.layers * shape.hidden + logits * shape.vocabulary) / 1e9
         held = self._resident + loaded
         return {"of weights, gradients and moments": held, "for a pass": passing, "overhead": _CONTEXTS_GB}
 
@@ -103,12 +105,18 @@ class Footprint:
             )
 
     @cached_property
-    def _settings(self) -> VerlConfig:
+    def _settings(self) -> Settings:
         return dict(flatten(self.verl))
 
     @property
     def _longest(self) -> int:
         return longest_sequence(self._settings)
+
+    @property
+    def _pass_tokens(self) -> int:
+        if self._settings[f"{ACTOR}.use_dynamic_bsz"]:
+            return self._settings[f"{ACTOR}.ppo_max_token_len_per_gpu"]
+        return (self._settings[f"{ACTOR}.ppo_micro_batch_size_per_gpu"] or 1) * self._longest
 
     @property
     def _vllm_share(self) -> float:

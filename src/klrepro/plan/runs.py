@@ -11,6 +11,7 @@ from klrepro.plan.dead_settings import check_settings_take_effect
 from klrepro.plan.save_schedule import SaveSchedule
 from klrepro.plan.verl_config.compose import VerlConfig, compose_verl_config, run_length
 from klrepro.plan.verl_config.keys import has_verl
+from klrepro.plan.verl_config.speed import SPEED_KEYS
 from klrepro.plan.verl_config.translate import HELPER_COUNTS, PROFILERS, Settings
 from klrepro.protocol.rules import load_protocol
 from klrepro.recipe.load import differing_keys, flatten, load_recipe, load_study, validate
@@ -164,7 +165,8 @@ def changed_since(stored: Mapping[str, Any], run: Run) -> list[str]:
     changed = _changes(old, Recipe.model_validate(run.config["recipe"]))
     # Host memory is only a requirement, and verl's settings are compared as they resolved.
     changed = [key for key in changed if not key.startswith(("verl.", "hardware.host_memory_gb"))]
-    return changed or [f"verl.{key}" for key in changed_keys(stored["verl"], run.verl) if key not in HELPER_COUNTS]
+    keys = [key for key in changed_keys(stored["verl"], run.verl) if key not in HELPER_COUNTS]
+    return changed or [f"verl.{key}" for key in keys if not SPEED_KEYS.match(key)]
 
 
 def _changes(old: Recipe, new: Recipe) -> list[str]:

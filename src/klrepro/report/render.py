@@ -22,6 +22,7 @@ from klrepro.util.files import write_atomically, write_json
 from klrepro.util.terminal import table
 
 HTML = "report.html"
+MARKDOWN = "report.md"
 
 _HERE = Path(__file__).parent
 _TEMPLATES = Environment(
@@ -62,7 +63,7 @@ def write_figure(study_folder: Path, path: Path) -> None:
 
 def text_files(study: Study, report: Report) -> dict[str, str]:
     return {
-        "report.md": _TEMPLATES.get_template("report.md.j2").render(report=report),
+        MARKDOWN: _TEMPLATES.get_template("report.md.j2").render(report=report),
         "tables/main.csv": main_table_as_csv(study),
         "tables/main.tex": main_table_as_latex(study),
     }

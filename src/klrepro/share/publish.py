@@ -14,6 +14,7 @@ from typing import Any
 from klrepro.analysis.results import RunResult
 from klrepro.analysis.study import Study, analyse
 from klrepro.analysis.summary import SUMMARY, Summary, find_reference, summarise
+from klrepro.record.archive import opened
 from klrepro.report.browser import answer_rows
 from klrepro.report.drawing import render_chart
 from klrepro.share.client import HOW_TO_LOG_IN, Target, configured_entity, import_wandb, open_run, require_login
@@ -36,7 +37,13 @@ _REFUSED = re.compile(r"\b40[13]\b|relogin|not logged in|permission denied|unaut
 def publish_study(
     folder: Path, target: Target, *, title: str | None = None, dry_run: bool = False, share: bool = False
 ) -> dict[str, Any]:
-    study = analyse(folder)
+    with opened(folder) as records:
+        return _publish(analyse(records), folder, target, title, dry_run, share)
+
+
+def _publish(
+    study: Study, folder: Path, target: Target, title: str | None, dry_run: bool, share: bool
+) -> dict[str, Any]:
     runs, title = [run for runs in study.ended.values() for run in runs], title or default_title(study)
     if not runs:
         raise InputError(f"{folder} has no finished run to publish.")

@@ -10,6 +10,7 @@ from klrepro.record.golds import golds_of, packaged_golds
 from klrepro.record.history import History
 from klrepro.record.identity import identity_faults, start_faults
 from klrepro.record.manifest import Manifest
+from klrepro.record.parallel import for_each_run
 from klrepro.record.planned_runs import STUDY_FILE, read_planned_runs
 from klrepro.record.store import EVENTS, MANIFEST, METRICS, RunRecord, list_records
 from klrepro.tasks.problems import EVALUATED_SPLITS, SPLITS
@@ -26,8 +27,8 @@ def record_faults(folder: Path, summary: Summary) -> Iterator[str]:
     records = list_records(folder)
     yield from _guarded(folder, identity_faults(_readable_manifests(records)))
     yield from _guarded(folder, _missing_runs(folder, summary))
-    for record in records:
-        yield from _guarded(record.folder, _run_faults(record))
+    for faults in for_each_run(_all_faults_of, records):
+        yield from faults
     for stored in find_evaluations(folder) if records else ():
         yield from _guarded(stored.note_file, _evaluation_faults(stored, records[0]))
 
@@ -60,6 +61,10 @@ def _missing_runs(folder: Path, summary: Summary) -> Iterator[str]:
     for arm, seed in dict.fromkeys([*read_planned_runs(folder).runs, *reported]):
         if not RunRecord(folder / run_folder(arm, seed)).exists() and (arm, seed) not in not_started:
             yield f"{folder / run_folder(arm, seed) / MANIFEST} is missing, so the run {arm}, seed {seed} is."
+
+
+def _all_faults_of(record: RunRecord) -> list[str]:
+    return list(_guarded(record.folder, _run_faults(record)))
 
 
 def _run_faults(record: RunRecord) -> Iterator[str]:

@@ -1,16 +1,18 @@
-"""Verifies a study's folder, or every study below a folder."""
+"""Verifies a study's folder or archive, or every study below a folder."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from klrepro.analysis.study import Study, analyse
 from klrepro.analysis.summary import REPORT_VERSION, SUMMARY, Summary, summarise
 from klrepro.protocol.rules import find_protocol
+from klrepro.record.archive import ARCHIVE, ArchiveElsewhereError, is_packed, opened
 from klrepro.record.planned_runs import find_studies
 from klrepro.record.store import MANIFEST
+from klrepro.report.render import HTML, MARKDOWN
 from klrepro.tasks import SCORER_VERSION
-from klrepro.util.errors import KlreproError, brief
+from klrepro.util.errors import InputError, KlreproError, brief
 from klrepro.util.files import read_json
 from klrepro.verify.records import MALFORMED, record_faults
 from klrepro.verify.reports import report_faults
@@ -33,6 +35,8 @@ class Verification:
     answers: int = 0
     faults: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    checked: bool = True
+    """False for a packed study whose archive has not been downloaded."""
 
     def __str__(self) -> str:
         lines = [f"FAULT {fault}" for fault in self.faults[:_MAX_SHOWN]]
@@ -41,7 +45,8 @@ class Verification:
         )
         lines += [f"note  {note}" for note in self.notes[:_MAX_SHOWN]]
         passed = f"verified. {self.answers:,} answers of {self.runs} runs were scored again."
-        return "\n".join([*lines, f"{self.folder}: {'NOT VERIFIED.' if self.faults else passed}"])
+        outcome = "NOT VERIFIED." if self.faults else passed if self.checked else "NOT CHECKED."
+        return "\n".join([*lines, f"{self.folder}: {outcome}"])
 
 
 def describe_verifications(studies: Sequence[Verification]) -> str:
@@ -50,10 +55,42 @@ def describe_verifications(studies: Sequence[Verification]) -> str:
 
 
 def verify_all(folder: Path) -> list[Verification]:
-    return [verify_study(study) for study in find_studies(folder)]
+    found = [verify_study(study) for study in ([folder] if folder.is_file() else find_studies(folder))]
+    if not any(study.checked for study in found):
+        raise InputError(found[0].notes[0])
+    return found
 
 
 def verify_study(folder: Path) -> Verification:
+    return _verify_packed(folder) if is_packed(folder) else _verify_folder(folder)
+
+
+def _verify_packed(path: Path) -> Verification:
+    try:
+        with opened(path) as folder:
+            found = _verify_folder(folder, has_html=(folder / HTML).exists())
+            archive = path if path.is_file() else path / ARCHIVE
+            found.faults = [fault.replace(str(folder), str(archive)) for fault in found.faults]
+            found.faults += [
+                f"{path / name} is not the one in {archive}."
+                for name in (SUMMARY, MARKDOWN) * path.is_dir()
+                if _lines(path / name) != _lines(folder / name)
+            ]
+    except ArchiveElsewhereError as error:
+        return Verification(str(path), notes=[str(error)], checked=False)
+    except KlreproError as error:
+        if path.is_file():
+            raise
+        return Verification(str(path), faults=[str(error)])
+    return replace(found, folder=str(path))
+
+
+def _lines(path: Path) -> list[bytes]:
+    """Git may have changed the line ends."""
+    return path.read_bytes().splitlines() if path.exists() else []
+
+
+def _verify_folder(folder: Path, has_html: bool = True) -> Verification:
     found, stored = Verification(str(folder)), {}
     try:
         stored = read_json(folder / SUMMARY)
@@ -66,7 +103,7 @@ def verify_study(folder: Path) -> Verification:
         found.notes.append("The summary and the reports were not recomputed, because of the faults above.")
         return found
     try:
-        _compare_results(folder, analyse(folder), stored, found)
+        _compare_results(folder, analyse(folder), stored, found, has_html)
     except KlreproError as error:
         found.faults.append(str(error))
     except MALFORMED as error:
@@ -74,7 +111,7 @@ def verify_study(folder: Path) -> Verification:
     return found
 
 
-def _compare_results(folder: Path, study: Study, stored: Summary, found: Verification) -> None:
+def _compare_results(folder: Path, study: Study, stored: Summary, found: Verification, has_html: bool) -> None:
     found.runs = len(study.runs)
     found.answers = sum(len(scored.strict) for run in study.runs for scored in run.test + run.dev)
     found.faults += [
@@ -101,7 +138,7 @@ def _compare_results(folder: Path, study: Study, stored: Summary, found: Verific
             "have changed since, and were NOT compared: `klrepro report` makes them again."
         )
     found.faults += [f"{folder / SUMMARY}: {each}" for each in differences(stored, computed)]
-    found.faults += report_faults(folder, study, reference, earlier)
+    found.faults += report_faults(folder, study, reference, earlier, has_html)
 
 
 def _unknown_versions(folder: Path, stored: Summary) -> list[str]:

@@ -11,6 +11,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from klrepro.plan.verl_config.keys import check_key, has_verl, verl_folder
+from klrepro.plan.verl_config.speed import offload_settings, pass_settings
 from klrepro.plan.verl_config.translate import (
     ACTOR,
     REFERENCE,
@@ -43,6 +44,7 @@ DEFAULTS_FOR_COST: Settings = {
     f"{ROLLOUT}.data_parallel_size": 1,
     f"{ROLLOUT}.max_model_len": None,
     f"{ACTOR}.use_dynamic_bsz": False,
+    "actor_rollout_ref.model.use_fused_kernels": False,
     **{f"{role}.log_prob_use_dynamic_bsz": False for role in (REFERENCE, ROLLOUT)},
     **{
         f"{engine}.{what}_offload": False
@@ -67,7 +69,12 @@ def compose_verl_config(
         steps_per_epoch, steps = run_length(recipe, config)
         sequences = config.data.train_batch_size * config.actor_rollout_ref.rollout.n
         following = length_dependent(recipe, steps_per_epoch, steps, sequences)
+        lengths = {f"data.{key}": config.data[key] for key in ("max_prompt_length", "max_response_length")}
+        following |= pass_settings(recipe, lengths)
         apply_settings(config, {key: value for key, value in following.items() if key not in overridden})
+        if recipe.hardware.device == "cuda":
+            kept = offload_settings(recipe, dict(flatten(_resolved(config))))
+            apply_settings(config, {key: value for key, value in kept.items() if key not in overridden})
         fixed = guarantees(recipe, steps_per_epoch) | named
         for key, value in recipe.verl.items():
             if fixed.get(key.removeprefix("+"), value) != value:
@@ -79,7 +86,7 @@ def compose_verl_config(
         if recipe.kl.placement != "reward":  # last, so that no setting meant for kl_ppo gives no_kl a penalty
             config.algorithm.kl_ctrl.kl_coef = 0.0
         apply_settings(config, recovery or {})
-        return cast(VerlConfig, OmegaConf.to_container(config, resolve=True))
+        return _resolved(config)
     except OmegaConfBaseException as error:
         raise InputError(f"verl's config cannot take these settings ({brief(error)})") from error
 
@@ -96,6 +103,10 @@ def apply_settings(config: DictConfig, settings: Settings) -> None:
         OmegaConf.update(config, key.removeprefix("+"), value, merge=False, force_add=key.startswith("+"))
 
 
+def _resolved(config: DictConfig) -> VerlConfig:
+    return cast(VerlConfig, OmegaConf.to_container(config, resolve=True))
+
+
 @functools.cache
 def _verl_defaults(model_engine: str) -> DictConfig:
     if not has_verl():
@@ -108,7 +119,7 @@ def _verl_defaults(model_engine: str) -> DictConfig:
 def _check_overrides(config: DictConfig, overrides: Settings) -> None:
     if not (overrides and has_verl()):
         return
-    current = dict(flatten(cast(VerlConfig, OmegaConf.to_container(config, resolve=True))))
+    current = dict(flatten(_resolved(config)))
     for key, value in overrides.items():
         name = key.removeprefix("+")
         if name not in current and _would_replace_others(name, current):

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from statistics import fmean
@@ -10,6 +10,7 @@ from statistics import fmean
 from klrepro.analysis.arms import ArmResult, average_arm, group_by_arm
 from klrepro.analysis.results import RunResult, read_runs
 from klrepro.protocol.rules import Protocol
+from klrepro.record.archive import ArchiveElsewhereError, opened
 from klrepro.record.manifest import Manifest
 from klrepro.record.planned_runs import read_planned_runs
 from klrepro.record.store import list_records
@@ -50,13 +51,19 @@ def read_rows(places: Sequence[Place], protocol: Protocol) -> tuple[list[Row], l
     rows: list[Row] = []
     notes: list[str] = []
     for place in places:
-        runs = [run for run in read(place.study) if place.arm in (None, run.manifest.arm)]
-        arms = group_by_arm(runs)
-        for arm, ended in arms.items():
-            label = place.label if place.names_one and len(arms) == 1 else f"{place.label}: {arm}"
-            rows.append(_row(label, place.study, ended, protocol))
-            notes += _cautions(label, ended, protocol)
-        notes += _left_out(place, runs)
+        try:
+            with opened(place.study) as study:
+                runs = [run for run in read(study) if place.arm in (None, run.manifest.arm)]
+                arms = group_by_arm(runs)
+                for arm, ended in arms.items():
+                    label = place.label if place.names_one and len(arms) == 1 else f"{place.label}: {arm}"
+                    rows.append(_row(label, place.study, ended, protocol))
+                    notes += _cautions(label, ended, protocol)
+                notes += _left_out(replace(place, study=study), runs)
+        except ArchiveElsewhereError as error:
+            if len(places) == 1:
+                raise
+            notes.append(str(error))
     if not rows:
         raise InputError(f"No run has ended in {', '.join(str(each.study / (each.arm or '')) for each in places)}.")
     for label, count in Counter(row.label for row in rows).items():

@@ -1,0 +1,55 @@
+"""What is there for speed leaves a seeded run as it was. The runs go side by side, as `mini`'s do."""
+
+import pytest
+from safetensors.torch import load_file
+
+from workspace import SMALL, Workspace
+
+pytestmark = pytest.mark.slow
+
+# PPO with KL in the loss reads every column. An untrained model would earn no true reward.
+STUDY = """
+purpose: the same run in three ways
+base: mini
+seeds: 1
+recipe: {epochs: 1, packing: true, reward: random, kl: {placement: loss, schedule: fixed, coef: 0.5}}
+variants:
+  plain: {arm: kl_ppo}
+  agent_loops: {arm: kl_ppo, recipe: {verl: {actor_rollout_ref.rollout.agent.num_workers: 1}}}
+  dynamic_and_fused: {arm: kl_ppo, recipe: {running: {dynamic_batches: true, fused_kernels: torch}}}
+"""
+LOSSES = ("actor/pg_loss", "actor/kl_loss", "actor/grad_norm", "actor/entropy", "critic/vf_loss", "critic/grad_norm")
+
+
+@pytest.fixture(scope="module")
+def space(tmp_path_factory, model_folder):
+    space = Workspace(tmp_path_factory.mktemp("same"))
+    (space.folder / "ways.yaml").write_text(STUDY)
+    settings = f"set={SMALL.removesuffix(' running.threads=null')} actor.mini_batch=16"
+    outcome = space.reproduce("study=ways.yaml", f"model={model_folder}", settings, flags=["--until=train"])
+    assert outcome.exit_code == 0, outcome.output
+    return space
+
+
+def run(space, arm):
+    name = f"ways/{arm}/seed-1"
+    record = space.record(name)
+    losses = [line[loss] for line in record.steps() for loss in LOSSES]
+    return losses, record.read_answers("test", 1), load_file(space.scratch(name).export / "model.safetensors")
+
+
+def test_batched_rollouts_give_the_bits_of_verls_agent_loops(space):
+    (losses, answers, weights), theirs = run(space, "plain"), run(space, "agent_loops")
+    assert (losses, answers) == theirs[:2]
+    assert all(tensor.equal(theirs[2][name]) for name, tensor in weights.items())
+    assert len({launch for launch, _, _ in space.notes("problem")}) == 2  # and the third went through the loops
+
+
+def test_dynamic_batches_and_the_fused_kernel_leave_the_update_the_same(space, model_folder):
+    (losses, answers, weights), fast = run(space, "plain"), run(space, "dynamic_and_fused")
+    start = load_file(model_folder / "model.safetensors")
+    assert (fast[0], fast[1]) == (pytest.approx(losses, rel=1e-3, abs=1e-6), answers)
+    update, gap = (
+        sum((weights[name] - other[name]).square().sum() for name in weights) ** 0.5 for other in (start, fast[2])
+    )
+    assert 0 < gap < 0.01 * update
