@@ -25,7 +25,7 @@ def test_paper_rests_on_public_timings_and_arithmetic(folders):
     assert estimate.save_hours == pytest.approx(3 * (2 * 2 * 24 + 18 * 12) * 7.616 / 0.68 / 3600, abs=0.01)
     assert estimate.wall_hours == pytest.approx(140 * 3 * (38 + 38 + 162.5) / 3600 + estimate.save_hours, abs=0.01)
     assert "Saves of kl_ppo, no_kl: 2 of 4m29s a run, 9% of its time. A fault can lose up to 48m49s." in estimate.basis
-    assert estimate.gpu_memory_gb == pytest.approx(0.75 * 80 + 2 * 4 * 7.62 / 8 + 2, abs=0.1)
+    assert estimate.gpu_memory_gb == pytest.approx(0.75 * 80 + 12 * 7.62 / 8 + 2, abs=0.1)  # grpo, with its Adam
     assert estimate.disk_gb == pytest.approx(7.616 * (2 * 2 * 12 + 9 * 2), abs=0.1)
     assert "not measured here, but scaled from public logs" in estimate.basis
 
@@ -40,7 +40,7 @@ def test_more_cards_shorten_the_wait_and_take_more_disk(folders):
 
 def test_a_finished_run_speaks_for_the_arms_that_do_the_same_work(folders):
     finish_a_run(folders.results)  # 8 s a step, 2 s a save, and 5 s for its 20 problems
-    ppo = estimate_cost(make_plan("mini", {"arms": "kl_ppo,no_kl"}), machine(0), folders)
+    ppo = estimate_cost(make_plan("mini", {"arms": "kl_ppo,no_kl"}), machine(0), folders, at_once=1)
     assert ppo.wall_hours * 3600 == pytest.approx(2 * (16 * 8 + 4 * 2 + 5 * 320 * 5 / 20), abs=2)
     assert (ppo.gpu_hours, "Time is measured in this machine's finished runs." in ppo.basis) == (0, True)
     basis = estimate_cost(make_plan("mini"), machine(0), folders).basis

@@ -67,8 +67,11 @@ def test_a_key_that_verl_ignores_is_refused(settings, message):
         (f"{ROLLOUT}.val_kwargs.top_p=0.9", "val_kwargs.temperature is 0"),
         (f"{DYNAMIC} {ACTOR}.ppo_micro_batch_size_per_gpu=8", "ppo_max_token_len_per_gpu"),
         (f"{DYNAMIC} {REF}.log_prob_micro_batch_size_per_gpu=8", "ref.log_prob_max_token_len_per_gpu"),
-        (f"{ACTOR}.ppo_max_token_len_per_gpu=8192", "use_dynamic_bsz is false"),
-        (f"{ROLLOUT}.log_prob_max_token_len_per_gpu=8192", "log_prob_use_dynamic_bsz is false"),
+        (f"running.dynamic_batches=false {ACTOR}.ppo_max_token_len_per_gpu=8192", "use_dynamic_bsz is false"),
+        (
+            f"running.dynamic_batches=false {ROLLOUT}.log_prob_max_token_len_per_gpu=8192",
+            "log_prob_use_dynamic_bsz is false",
+        ),
         (f"{ACTOR}.optim.min_lr_ratio=0.1", "Set that to cosine"),
         (f"{MODEL}.lora_alpha=8", "lora_rank is 0"),
         ("verl.reward.reward_model.model_path=some/model", "reward_model.enable is false"),

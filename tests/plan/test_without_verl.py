@@ -31,4 +31,5 @@ def test_cost_and_scope_are_those_of_the_full_install(study, settings, tmp_path,
 def test_the_stand_in_defaults_are_verls():
     trees = (compose.OmegaConf.to_container(compose._verl_defaults(name), resolve=True) for name in ("megatron", "dp"))
     real = {key: value for tree in trees for key, value in flatten(tree)}
-    assert {key: real[key] for key in compose.DEFAULTS_FOR_COST} == compose.DEFAULTS_FOR_COST
+    compose.apply_settings(ours := compose.OmegaConf.create({}), compose.DEFAULTS_FOR_COST)
+    assert {key: real[key] for key in compose.DEFAULTS_FOR_COST} == dict(flatten(compose._resolved(ours)))

@@ -147,7 +147,7 @@ def test_a_model_folder_leaves_no_path_in_the_config(tmp_path):
 )
 def test_a_bad_setting_is_refused_with_its_cause(setting, message):
     with pytest.raises(InputError) as refusal:
-        arms_of("paper", setting)
+        arms_of("paper", "running.dynamic_batches=false", setting)
     assert message in str(refusal.value)
 
 
@@ -186,7 +186,7 @@ def test_a_run_stored_before_a_key_existed_is_still_of_the_same_recipe(study):
 
 
 def test_settings_follow_the_rollout_engine_and_not_the_device():
-    on_cpu = "hardware.device=cpu rollout.engine=vllm precision=bfloat16"
+    on_cpu = "hardware.device=cpu rollout.engine=vllm precision=bfloat16 running.dynamic_batches=true"
     ours, papers = (
         arms_of("paper", *settings)["kl_ppo"].verl["actor_rollout_ref"] for settings in (on_cpu.split(), ())
     )

@@ -169,9 +169,9 @@ class Running(Section):
     """For a study on GSM8K: evaluate on as many of SVAMP's problems as data.test, before and after training."""
     threads: Count | None = None
     """For each rank on the CPU; runs go side by side on the other cores. null takes all. It decides the last bits."""
-    dynamic_batches: bool | Literal["auto"] = "auto"
+    dynamic_batches: Literal[True, False, "auto"] = "auto"
     """Fill a pass by tokens: those of micro_batch sequences at half their limit. 'auto' is for packed FSDP on GPUs."""
-    offload_optimizers: bool | Literal["auto"] = "auto"
+    offload_optimizers: Literal[True, False, "auto"] = "auto"
     """Keep Adam's moments in the host's memory between updates. 'auto' does unless they fit the GPUs by arithmetic."""
     fused_kernels: Literal["torch", "triton"] | None = None
     """Which of verl's kernels computes log-probabilities without holding all the logits."""

@@ -45,7 +45,12 @@ DEFAULTS_FOR_COST: Settings = {
     f"{ROLLOUT}.max_model_len": None,
     f"{ACTOR}.use_dynamic_bsz": False,
     "actor_rollout_ref.model.use_fused_kernels": False,
-    **{f"{role}.log_prob_use_dynamic_bsz": False for role in (REFERENCE, ROLLOUT)},
+    f"{ACTOR}.ppo_max_token_len_per_gpu": 16384,
+    **{f"{role}.log_prob_use_dynamic_bsz": f"${{{ACTOR}.use_dynamic_bsz}}" for role in (REFERENCE, ROLLOUT)},
+    **{
+        f"{role}.log_prob_max_token_len_per_gpu": f"${{{ACTOR}.ppo_max_token_len_per_gpu}}"
+        for role in (REFERENCE, ROLLOUT)
+    },
     **{
         f"{engine}.{what}_offload": False
         for engine in (f"{ACTOR}.fsdp_config", f"{ACTOR}.megatron", "critic.fsdp", "critic.megatron")

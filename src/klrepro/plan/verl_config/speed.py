@@ -4,7 +4,7 @@ import re
 
 from klrepro.models.shape import shape_of
 from klrepro.plan.footprint import Footprint
-from klrepro.plan.verl_config.translate import ACTOR, REFERENCE, ROLLOUT, Settings, longest_sequence, offload
+from klrepro.plan.verl_config.translate import ACTOR, Settings, longest_sequence, offload
 from klrepro.recipe.schema import Recipe
 
 SPEED_KEYS = re.compile(r".*(use_dynamic_bsz|max_token_len_per_gpu|optimizer_offload|fused_kernel).*")
@@ -21,8 +21,6 @@ def pass_settings(recipe: Recipe, lengths: Settings) -> Settings:
     if is_dynamic and not any(_OWN_PASSES.search(key) for key in recipe.verl):
         tokens = longest_sequence(lengths) * max(2, recipe.micro_batch) // 2
         settings |= {f"{ACTOR}.use_dynamic_bsz": True, f"{ACTOR}.ppo_max_token_len_per_gpu": tokens}
-        for role in (REFERENCE, ROLLOUT):
-            settings |= {f"{role}.log_prob_use_dynamic_bsz": True, f"{role}.log_prob_max_token_len_per_gpu": tokens}
     if running.fused_kernels:
         settings[f"{_MODEL}.use_fused_kernels"] = True
         settings[f"{_MODEL}.fused_kernel_options.impl_backend"] = running.fused_kernels
