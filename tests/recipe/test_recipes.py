@@ -175,7 +175,7 @@ def test_a_new_arm_is_a_file_however_it_was_saved(recipes, encoding):
     assert arms_of("paper", "arms=slow")["slow"].verl["actor_rollout_ref"]["actor"]["optim"]["lr"] == 1e-7
 
 
-@pytest.mark.parametrize("study", ["mini", "kl_target", "overlap", "collapse"])
+@pytest.mark.parametrize("study", ["kl_target", "overlap"])
 def test_a_run_stored_before_a_key_existed_is_still_of_the_same_recipe(study):
     for record in find_records(REFERENCE_RESULTS / study):
         if (stored := record.read_manifest()).seed == 1:

@@ -8,21 +8,24 @@ from matplotlib.figure import Figure
 
 from klrepro.analysis.study import analyse
 from klrepro.evidence.ledger import load_ledger
+from klrepro.record.archive import opened
 from klrepro.record.history import PPO_KL
 from klrepro.report.content import build_report
 from klrepro.report.context_sections import departures
 from klrepro.report.parts import Link, Report, Section, Table
 from klrepro.report.render import as_html, section_as_markdown, text_files
+from klrepro.report.signal import signal_sections
 from klrepro.report.sources import POST_URL
 from klrepro.report.stability import stability
-from klrepro.util.paths import REFERENCE_RESULTS
 from records import SMALL, write_record
+from workspace import ROOT
 
 
 @pytest.fixture(scope="module")
 def collapse():
-    study = analyse(REFERENCE_RESULTS / "collapse")
-    return study, build_report(study, None)
+    with opened(ROOT / "tests/fixtures/released/collapse.zip") as folder:
+        study = analyse(folder)
+        yield study, build_report(study, None)
 
 
 def answers(right, misformatted):
@@ -136,3 +139,20 @@ def test_a_note_stands_only_beside_the_settings_that_it_explains(tmp_path):
     assert ([key for key in sized if paper[key]], [key for key in sized if mini[key]]) == (sized, [])
     assert mini["actor.lr"] == "For no_kl: At full size, verl's default."
     assert "small studies" in mini["verl.algorithm.kl_ctrl.horizon"]
+
+
+def test_algorithms_are_compared_where_each_has_first_drawn_the_cheapest_runs_samples(tmp_path):
+    for arm, samples, strict in (("kl_ppo", 10, (2, 4, 8)), ("grpo", 50, (2, 6, 10))):
+        metrics = {"training/samples": samples}
+        write_record(tmp_path, "algorithms", arm, strict=strict, metrics=lambda _, metrics=metrics: metrics)
+    study = analyse(tmp_path / "algorithms")
+    (section,), size = signal_sections(study), study.first.problems["test"]
+    assert [row[:2] for row in section.tables[0].rows] == [["kl_ppo", "20"], ["grpo", "50"]]
+    assert section.tables[0].rows[1][3] == f"{-200 / size:+.1f}"
+
+
+def test_the_strong_kl_arm_is_held_against_no_kl_at_its_rate(tmp_path):
+    write_record(tmp_path, "collapse", "kl_ppo_strong_lr_x4")
+    write_record(tmp_path, "collapse", "no_kl_lr_x4")
+    (risk,) = analyse(tmp_path / "collapse").collapse
+    assert (risk.with_kl.arm, risk.without_kl.arm) == ("kl_ppo_strong_lr_x4", "no_kl_lr_x4")

@@ -32,7 +32,7 @@ def test_examples_come_before_every_question_and_are_not_trained_on(tmp_path, to
 
 def test_examples_change_the_fingerprint_and_without_them_it_is_the_stored_one(tmp_path):
     plain, with_one = (prepared(tmp_path, f"data.shots={shots}") for shots in (0, 1))
-    stored = RunRecord(REFERENCE_RESULTS / "mini/kl_ppo/seed-1").read_manifest().dataset.revision
+    stored = RunRecord(REFERENCE_RESULTS / "kl_target/estimator_kl/seed-1").read_manifest().dataset.revision
     assert f"sha256:{digest_of_splits(plain)}" == stored
     assert digest_of_splits({"test": plain["test"]}) != digest_of_splits({"test": with_one["test"]})
 

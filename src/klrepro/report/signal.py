@@ -17,7 +17,7 @@ from klrepro.util.numbers import number, percent, points
 
 
 def signal_sections(study: Study) -> list[Section]:
-    questions = {"estimators": _estimators, "controls": _controls}
+    questions = {"estimators": _estimators, "controls": _controls, "algorithms": _by_samples}
     return [questions[study.first.study](study)] if study.first.study in questions else []
 
 
@@ -76,6 +76,30 @@ def _draw_kl(study: Study, axes: Axes) -> None:
     axes.set_xlabel("KL to the reference in the last epoch, by k3")
     axes.set_xlim(left=0)
     percent_axis(axes, "Strict test accuracy")
+
+
+def _by_samples(study: Study) -> Section:
+    budget = min((run.training.costs[-1].samples for runs in study.ended.values() for run in runs), default=0)
+    reached = {arm: {run.manifest.seed: _on_reaching(budget, run) for run in runs} for arm, runs in study.ended.items()}
+    first, rows = next(iter(reached), ""), []
+    for arm, by_seed in reached.items():
+        samples, scores = zip(*by_seed.values(), strict=True)
+        leads = [score - reached[first][seed][1] for seed, (_, score) in by_seed.items() if seed in reached[first]]
+        ends = mean_interval(leads, study.protocol.confidence)
+        lead = points(fmean(leads), ends) if leads and arm != first else "-"
+        rows.append([arm, f"{fmean(samples):,.0f}", percent(fmean(scores)), lead])
+    text = (
+        f"Each run is taken at its first evaluation after {budget:,} training samples, which is all that the cheapest "
+        "run drew. An arm that has drawn more by then is favoured. Differences are in points, paired by seed, and "
+        "their intervals are not corrected for their number."
+    )
+    table = Table(["Arm", "Samples drawn", "Strict", f"Minus {first}'s"], rows)
+    return Section("Which learns most for each sample?", text, tables=[table])
+
+
+def _on_reaching(budget: int, run: RunResult) -> tuple[int, float]:
+    evaluations = zip(run.training.costs, run.test, strict=True)
+    return next((cost.samples, scored.share("strict")) for cost, scored in evaluations if cost.samples >= budget)
 
 
 def _controls(study: Study) -> Section:
