@@ -35,7 +35,7 @@ def test_only_sizes_and_what_takes_a_gpu_differ_from_paper(story):
     ours, papers = story.record.read_manifest().config["verl"], make_plan("paper", {"seeds": 1}).runs[0].verl
     sizes = (
         "size",
-        "size_per_gpu",
+        "_per_gpu",
         "length",
         "_len",
         "lr",
