@@ -20,9 +20,9 @@ Qwen/Qwen2.5-0.5B-Instruct:
 mini:
   device: cpu
   ranks: 1
-  ppo_seconds: 83.6
-  grpo_seconds: 31.1
-  source: whole runs on 2 AMD EPYC cores, with their start-up and evaluations
+  ppo_seconds: 90
+  grpo_seconds: 36
+  source: whole runs on one AMD EPYC core each, with their start-up and evaluations
 HuggingFaceTB/SmolLM2-135M-Instruct:
   device: cpu
   ranks: 1

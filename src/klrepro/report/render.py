@@ -61,9 +61,9 @@ def write_figure(study_folder: Path, path: Path) -> None:
     write_atomically(path, render_chart(charts[path.stem])[path.suffix[1:]])
 
 
-def text_files(study: Study, report: Report) -> dict[str, str]:
+def text_files(study: Study, report: Report, has_html: bool = True) -> dict[str, str]:
     return {
-        MARKDOWN: _TEMPLATES.get_template("report.md.j2").render(report=report),
+        MARKDOWN: _TEMPLATES.get_template("report.md.j2").render(report=report, has_html=has_html),
         "tables/main.csv": main_table_as_csv(study),
         "tables/main.tex": main_table_as_latex(study),
     }

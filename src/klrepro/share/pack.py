@@ -31,7 +31,7 @@ def pack_study(source: Path, out: Path, url: str | None = None) -> None:
         for path in _record_files(folder):
             write_atomically(inside / path.relative_to(folder), path.read_bytes())
         report = build_report(study, None)
-        for name, text in text_files(study, report).items():
+        for name, text in text_files(study, report, has_html=False).items():
             write_atomically(inside / name, text)
         write_json(inside / SUMMARY, summary)
         write_archive(inside, [path for path in inside.rglob("*") if path.is_file()], beside, url)

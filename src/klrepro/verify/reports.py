@@ -29,7 +29,7 @@ def report_faults(
     folder: Path, study: Study, reference: Summary | None, earlier: ReportVersion | None = None, has_html: bool = True
 ) -> Iterator[str]:
     report = (earlier.report if earlier else build_report)(study, reference)
-    files = text_files(study, report) | ({HTML: as_html(report, {}, None)} if has_html else {})
+    files = text_files(study, report, has_html) | ({HTML: as_html(report, {}, None)} if has_html else {})
     if earlier:
         files["tables/main.tex"] = earlier.latex_table(study)
     for name, computed in files.items():
