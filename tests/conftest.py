@@ -19,7 +19,7 @@ gc.set_threshold(200_000)  # as in probes/sitecustomize.py
 # They take long to simulate, to install, or to load torch, a browser or W&B.
 NOT_QUICK = ("end_to_end/", "project/", "share/", "evaluate/", "generation/", "models/")
 NOT_QUICK += ("gpu_recipes", "verl_settings", "verl_table", "verdicts", "chances", "browser", "reference")
-NOT_QUICK += ("kl_gradients", "group_filter")
+NOT_QUICK += ("kl_gradients", "group_filter", "own_sampler")
 
 
 def pytest_itemcollected(item):

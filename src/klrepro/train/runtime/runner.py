@@ -56,8 +56,10 @@ def _vllm_replica() -> Any:
 def _rollouts(config: DictConfig, trainer: Any) -> Any:
     from klrepro.train.runtime.batch_rollouts import BatchRollouts
     from klrepro.train.runtime.ordering import OrderedRollouts
+    from klrepro.train.runtime.replay import WholeBatchBuffer
 
-    if config.klrepro.batches_rollouts:
+    # A user's own sampler would never collect a batch, and would wait for it for ever.
+    if config.klrepro.batches_rollouts and isinstance(trainer.replay_buffer, WholeBatchBuffer):
         return BatchRollouts(config, trainer.llm_server_manager.server_handles)
     return OrderedRollouts.create(
         config=config,
