@@ -4,6 +4,7 @@ import json
 import shutil
 import zipfile
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from typer.testing import CliRunner
@@ -127,6 +128,12 @@ def test_tabulate_and_publish_read_it(study, packed):
     assert [row | {"folder": ""} for row in rows[0]] == [row | {"folder": ""} for row in rows[1]] != []
     assert [row["label"] for row in tabulate([f"PPO={packed}/kl_ppo"], None, None)["rows"]] == ["PPO"]
     assert len(publish_study(packed, Target("team", "project"), dry_run=True)["runs"]) == 2
+
+
+def test_tabulate_unpacks_a_study_once_for_all_its_arms(packed):
+    with mock.patch("zipfile.ZipFile", wraps=zipfile.ZipFile) as opening:
+        rows = tabulate([f"PPO={packed}/kl_ppo", f"GRPO={packed}/grpo"])["rows"]
+    assert ([row["label"] for row in rows], opening.call_count) == (["PPO", "GRPO"], 1)
 
 
 def test_packing_overwrites_no_other_records_and_takes_no_damaged_ones(study, packed, tmp_path):

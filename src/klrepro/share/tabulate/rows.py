@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -50,20 +51,23 @@ def read_rows(places: Sequence[Place], protocol: Protocol) -> tuple[list[Row], l
     )
     rows: list[Row] = []
     notes: list[str] = []
-    for place in places:
-        try:
-            with opened(place.study) as study:
-                runs = [run for run in read(study) if place.arm in (None, run.manifest.arm)]
-                arms = group_by_arm(runs)
-                for arm, ended in arms.items():
-                    label = place.label if place.names_one and len(arms) == 1 else f"{place.label}: {arm}"
-                    rows.append(_row(label, place.study, ended, protocol))
-                    notes += _cautions(label, ended, protocol)
-                notes += _left_out(replace(place, study=study), runs)
-        except ArchiveElsewhereError as error:
-            if len(places) == 1:
-                raise
-            notes.append(str(error))
+    with ExitStack() as archives:
+        folder_of = cache(lambda path: archives.enter_context(opened(path)))
+        for place in places:
+            try:
+                study = folder_of(place.study)
+            except ArchiveElsewhereError as error:
+                if len(places) == 1:
+                    raise
+                notes.append(str(error))
+                continue
+            runs = [run for run in read(study) if place.arm in (None, run.manifest.arm)]
+            arms = group_by_arm(runs)
+            for arm, ended in arms.items():
+                label = place.label if place.names_one and len(arms) == 1 else f"{place.label}: {arm}"
+                rows.append(_row(label, place.study, ended, protocol))
+                notes += _cautions(label, ended, protocol)
+            notes += _left_out(replace(place, study=study), runs)
     if not rows:
         raise InputError(f"No run has ended in {', '.join(str(each.study / (each.arm or '')) for each in places)}.")
     for label, count in Counter(row.label for row in rows).items():
