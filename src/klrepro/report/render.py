@@ -3,6 +3,7 @@
 import base64
 import hashlib
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from klrepro.report.content import build_report
 from klrepro.report.drawing import render_chart
 from klrepro.report.escaping import markdown_text, one_line
 from klrepro.report.exports import main_table_as_csv, main_table_as_latex
-from klrepro.report.parts import Report, Section
+from klrepro.report.parts import Chart, Report, Section
 from klrepro.util.errors import InputError, unknown_name
 from klrepro.util.files import write_atomically, write_json
 from klrepro.util.terminal import table
@@ -40,17 +41,21 @@ def write_reports(study_folder: Path, questions: Mapping[str, str] | None = None
     study = analyse(study_folder)
     reference = find_reference(study, study_folder)
     report, summary = build_report(study, reference), summarise(study, reference)
-    pngs = {}
-    for chart in report.charts:
-        files = render_chart(chart)
-        pngs[chart.name] = base64.b64encode(files["png"]).decode()
-        for format, content in files.items():
-            write_atomically(study_folder / "figures" / f"{chart.name}.{format}", content)
-    browser = build_browser(study, questions or {})
-    for name, text in (text_files(study, report) | {HTML: as_html(report, pngs, browser)}).items():
+    with ThreadPoolExecutor(1) as pool:  # its time goes on gzip, which runs beside Python
+        browser = pool.submit(build_browser, study, questions or {})
+        pngs = {chart.name: _write_chart(chart, study_folder / "figures") for chart in report.charts}
+    for name, text in (text_files(study, report) | {HTML: as_html(report, pngs, browser.result())}).items():
         write_atomically(study_folder / name, text)
     write_json(study_folder / SUMMARY, summary)
     return summary
+
+
+def _write_chart(chart: Chart, folder: Path) -> str:
+    """Returns the PNG in base64."""
+    files = render_chart(chart)
+    for format, content in files.items():
+        write_atomically(folder / f"{chart.name}.{format}", content)
+    return base64.b64encode(files["png"]).decode()
 
 
 def write_figure(study_folder: Path, path: Path) -> None:
