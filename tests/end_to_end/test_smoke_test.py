@@ -60,7 +60,7 @@ def test_every_arm_is_smoke_tested_before_any_run_and_the_cost_is_estimated_agai
 def test_a_failed_smoke_test_stops_the_study(workspace, model_folder):
     outcome = workspace.reproduce(*CONFIG[:2], f"model={model_folder}", "set=data.max_prompt_tokens=5")
     assert (outcome.exit_code, "prompts are longer than 5 tokens" in outcome.output) == (2, True)
-    assert [path.name[:10] for path in workspace.folder.glob("scratch/mini/logs/*-*.log")] == ["smoke-test"]
+    assert {path.name[:10] for path in workspace.folder.glob("scratch/mini/logs/*-*.log")} == {"smoke-test"}
 
 
 @pytest.mark.slow

@@ -136,8 +136,7 @@ def test_verl_accepts_the_config(run, config):
     reference = {key: value for key, value in reference.items() if not key.startswith("log_prob_")}  # as verl's worker
     reference = omega_conf_to_dataclass(reference | {"ppo_micro_batch_size_per_gpu": run.recipe.micro_batch})
     assert {role.engine.strategy for role in (actor, critic, reference)} == {"fsdp2"}
-    assert actor.engine.optimizer_offload == critic.engine.optimizer_offload
-    assert actor.engine.optimizer_offload or not config.critic.enable
+    assert actor.engine.optimizer_offload == critic.engine.optimizer_offload == (run.arm != "grpo")
     assert actor.engine.entropy_from_logits_with_chunking
     assert critic.engine.seed == run.seed
     assert critic.ppo_infer_max_token_len_per_gpu >= config.data.max_prompt_length + config.data.max_response_length

@@ -2,9 +2,12 @@
 
 import shutil
 
+import pytest
+
 from klrepro.record.planned_runs import read_planned_runs
 from klrepro.tasks.problems import read_splits
-from klrepro.workflow.study import plan_workflow
+from klrepro.workflow import jobs
+from klrepro.workflow.study import Workflow, plan_workflow
 from records import SMALL, write_record
 from workspace import PROBES, ROOT
 
@@ -17,6 +20,18 @@ def test_a_plan_only_grows(workspace, monkeypatch):
     assert list(seeds.items()) == [("kl_ppo", [1, 2, 3]), ("grpo", [1, 2, 3]), ("no_kl", [1])]
     output = workspace.reproduce("study=mini", "seeds=1", flags=["-n"]).output
     assert "4 runs that an earlier command planned stay in the plan" in output
+
+
+@pytest.mark.parametrize(("seconds", "is_reported"), [(60, False), (3600, True)])
+def test_a_long_run_is_reported_before_the_others_end(tmp_path, monkeypatch, capsys, seconds, is_reported):
+    monkeypatch.chdir(tmp_path)
+    workflow = plan_workflow({"study": "mini", "set": SMALL})
+    workflow.record_planned_runs()
+    monkeypatch.setattr(Workflow, "prepare_model", lambda _: None)
+    monkeypatch.setattr(jobs, "supervise_run", lambda *_, **__: write_record(tmp_path / "results", seconds=seconds))
+    jobs.train(workflow, "kl_ppo", "1")
+    assert ("The report so far" in capsys.readouterr().err) is is_reported
+    assert (workflow.results / "report.html").exists() is is_reported
 
 
 def test_an_edited_prompt_is_prepared_again_and_continues_no_earlier_study(workspace):
