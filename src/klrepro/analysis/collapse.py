@@ -33,10 +33,7 @@ class CollapseRisk:
 
 
 def collapse_risks(arms: Mapping[str, Sequence[RunResult]], protocol: Protocol) -> list[CollapseRisk]:
-    """For the claim's two arms, and for each pair of their variants: kl_ppo_lr_x10 goes with no_kl_lr_x10.
-
-    So does kl_ppo_strong_lr_x10.
-    """
+    """For the claim's two arms, and their variants: kl_ppo_lr_x4 and kl_ppo_strong_lr_x4 go with no_kl_lr_x4."""
     with_kl, without_kl = protocol.collapse.scope.arms
     variants = {arm: arm.removeprefix(with_kl).removeprefix("_strong") for arm in arms if arm.startswith(with_kl)}
     partners = {arm: without_kl + variant for arm, variant in variants.items()}

@@ -17,8 +17,13 @@ PLAN_FILE = "KLREPRO_PLAN_FILE"
 REVIEWS = ("verify", "publish")
 
 _JOB_EVENTS = ("job_info", "job_finished", "progress")  # the jobs report their own progress
-_SCHEDULER_CHATTER = ("Select jobs", "Execute ", "Touching output", "Using shell")
-_EARLY_REPORT = "Warning: the following output files of rule report"  # each run writes the report so far
+_SCHEDULER_CHATTER = (
+    "Select jobs",
+    "Execute ",
+    "Touching output",
+    "Using shell",
+    "Warning: the following output files of rule report",  # a run may have written the report so far
+)
 
 
 @dataclass(frozen=True)
@@ -50,9 +55,7 @@ class Jobs:
 
     def _is_worth_showing(self, message: logging.LogRecord) -> bool:
         """Once a job has stated the cause of its failure, Snakemake's account of the command would only bury it."""
-        is_chatter = event_of(message) in _JOB_EVENTS or message.getMessage().startswith(
-            (*_SCHEDULER_CHATTER, _EARLY_REPORT)
-        )
+        is_chatter = event_of(message) in _JOB_EVENTS or message.getMessage().startswith(_SCHEDULER_CHATTER)
         return not (self.failure_note.exists() or is_chatter)
 
 

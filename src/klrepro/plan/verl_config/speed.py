@@ -28,9 +28,9 @@ def pass_settings(recipe: Recipe, lengths: Settings) -> Settings:
 
 
 def offload_settings(recipe: Recipe, flat: Settings) -> Settings:
-    """`flat` is verl's config, with the optimizers offloaded."""
+    """For a run on GPUs. `flat` is verl's config, with the optimizers offloaded."""
     choice, kept = recipe.running.offload_optimizers, dict.fromkeys(offload(recipe, "optimizer"), False)
-    if recipe.hardware.device == "cpu" or choice is True:
+    if choice is True:
         return {}
     if choice == "auto":
         shape = recipe.engine != "megatron" and shape_of(recipe.model)
