@@ -72,6 +72,20 @@ def test_a_folder_that_was_zipped_by_hand_verifies(study, tmp_path):
     assert (found.faults, found.runs) == ([], 2)
 
 
+def test_an_archive_that_was_unzipped_by_hand_verifies_and_no_other_folder_may_lack_its_html(study, packed):
+    shutil.unpack_archive(packed / ARCHIVE, "unzipped")
+    found = verify_study(Path("unzipped"))
+    assert (found.faults, found.runs) == ([], 2)
+    (shutil.copytree(study, Path("cut")) / "report.html").unlink()
+    assert verify_study(Path("cut")).faults == ["cut/report.html is missing."]
+
+
+def test_a_format_in_quotes_is_shown_as_text(packed):
+    note = packed / "archive.json"
+    note.write_text(json.dumps(json.loads(note.read_text()) | {"format": "1"}))
+    assert verify_study(packed).faults == [f"{note} has format '1', and this klrepro reads format 1."]
+
+
 @pytest.mark.parametrize("name", ["summary.json", "report.md", ARCHIVE])
 def test_an_edit_beside_the_archive_or_of_it_is_a_fault(packed, name):
     (packed / name).write_bytes((packed / name).read_bytes() + b"!")

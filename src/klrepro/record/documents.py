@@ -17,7 +17,7 @@ _Document = TypeVar("_Document", bound=BaseModel)
 def read_document(path: Path, schema: type[_Document]) -> _Document:
     values = read_json(path)
     if values.get("format") != FORMAT:
-        raise InputError(f"{path} has format {values.get('format')}, and this klrepro reads format {FORMAT}.")
+        raise InputError(f"{path} has format {values.get('format')!r}, and this klrepro reads format {FORMAT}.")
     try:
         return schema.model_validate(values)
     except ValidationError as error:

@@ -24,6 +24,7 @@ from klrepro.util.terminal import table
 
 HTML = "report.html"
 MARKDOWN = "report.md"
+IN_THE_ARCHIVE = "The model's answers are in the archive."
 
 _HERE = Path(__file__).parent
 _TEMPLATES = Environment(
@@ -34,6 +35,7 @@ _TEMPLATES = Environment(
     autoescape=select_autoescape(["html.j2"]),
 )
 _TEMPLATES.filters |= {"text": markdown_text, "one_line": one_line}
+_TEMPLATES.globals["in_the_archive"] = IN_THE_ARCHIVE
 
 
 def write_reports(study_folder: Path, questions: Mapping[str, str] | None = None) -> Summary:

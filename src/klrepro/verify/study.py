@@ -10,7 +10,7 @@ from klrepro.protocol.rules import find_protocol
 from klrepro.record.archive import ARCHIVE, ArchiveElsewhereError, is_packed, opened
 from klrepro.record.planned_runs import find_studies
 from klrepro.record.store import MANIFEST
-from klrepro.report.render import HTML, MARKDOWN
+from klrepro.report.render import HTML, IN_THE_ARCHIVE, MARKDOWN
 from klrepro.tasks import SCORER_VERSION
 from klrepro.util.errors import InputError, KlreproError, brief
 from klrepro.util.files import read_json
@@ -62,7 +62,13 @@ def verify_all(folder: Path) -> list[Verification]:
 
 
 def verify_study(folder: Path) -> Verification:
-    return _verify_packed(folder) if is_packed(folder) else _verify_folder(folder)
+    return _verify_packed(folder) if is_packed(folder) else _verify_folder(folder, not _was_unzipped(folder))
+
+
+def _was_unzipped(folder: Path) -> bool:
+    """By hand, or by a browser. It then lacks report.html, as its archive does."""
+    says_so = any(line.startswith(IN_THE_ARCHIVE.encode()) for line in _lines(folder / MARKDOWN))
+    return says_so and not (folder / HTML).exists()
 
 
 def _verify_packed(path: Path) -> Verification:
@@ -90,7 +96,7 @@ def _lines(path: Path) -> list[bytes]:
     return path.read_bytes().splitlines() if path.exists() else []
 
 
-def _verify_folder(folder: Path, has_html: bool = True) -> Verification:
+def _verify_folder(folder: Path, has_html: bool) -> Verification:
     found, stored = Verification(str(folder)), {}
     try:
         stored = read_json(folder / SUMMARY)
