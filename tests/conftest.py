@@ -28,6 +28,16 @@ def pytest_itemcollected(item):
         item.add_marker("quick")
 
 
+# The longest files start first, so that neither of the two processes is left with a long one at the end.
+FIRST = ["paper_ppo", "paper_grpo", "installed", "same_update", "fault_benchmark", "released"]
+FIRST += ["training", "snakemake", "manual", "reference", "chances", "beyond_greedy", "archive"]
+
+
+def pytest_collection_modifyitems(items):
+    places = {f"test_{name}": place for place, name in enumerate(FIRST)}
+    items.sort(key=lambda item: places.get(item.path.stem, len(FIRST)))
+
+
 @pytest.fixture(autouse=True)
 def cheap_collections():
     """statsmodels collects garbage at every Holm correction, which takes half a second once torch is imported."""

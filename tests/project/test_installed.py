@@ -36,7 +36,7 @@ class Installed(Workspace):
 def test_the_light_install_verifies_and_says_how_to_train(tmp_path, source):
     installed = Installed(tmp_path, source)
     before = installed.contents()
-    done = installed.klrepro("verify", REFERENCE_RESULTS / "mini", "--json")
+    done = installed.klrepro("verify", REFERENCE_RESULTS / "controls", "--json")
     assert json.loads(done.stdout)["ok"], done.stdout
     for command in (["reproduce"], ["plan", "mini", "--set", "verl.data.shuffle=false"]):
         done = installed.klrepro(*command)
