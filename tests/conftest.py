@@ -29,7 +29,7 @@ def pytest_itemcollected(item):
 
 
 # The longest files start first, so that neither of the two processes is left with a long one at the end.
-FIRST = ["paper_ppo", "paper_grpo", "installed", "same_update", "fault_benchmark", "released"]
+FIRST = ["fault_benchmark", "paper_ppo", "paper_grpo", "installed", "same_update", "released"]
 FIRST += ["training", "snakemake", "manual", "reference", "chances", "beyond_greedy", "archive"]
 
 
