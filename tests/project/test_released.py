@@ -1,4 +1,4 @@
-"""What 8ea7938 stored and offered. The pictures and the answer browser were cut from the study's report.html."""
+"""What 8ea7938 and 7c6758f stored and offered. The pictures and the answer browser were cut from a report.html."""
 
 import json
 import re
@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import tarfile
+import zipfile
 
 import pytest
 
@@ -23,6 +24,8 @@ from klrepro.workflow.request import read_request
 from workspace import ROOT
 
 RELEASED = ROOT / "tests/fixtures/released"
+SECOND = RELEASED / "7c6758f"
+EACH_RELEASE = pytest.mark.parametrize("release", [RELEASED, SECOND], ids=["8ea7938", "7c6758f"])
 STORED = RELEASED / "pilot"
 ANSWERS = STORED / "kl_ppo/seed-1/answers/test-1.jsonl.gz"
 JSON_COMMANDS = {
@@ -101,8 +104,14 @@ def test_the_manuals_settings_continue_it():
         assert changed_since(RunRecord(STORED / run.folder).read_manifest().config, run) == []
 
 
-def test_the_commands_flags_and_importable_names_still_work():
-    command = [sys.executable, ROOT / "tests/interface.py", "check", RELEASED / "interface.json"]
+def test_a_packed_study_of_the_second_release_verifies_with_all_its_text():
+    found = verify_study(SECOND / "packed.zip")
+    assert (found.faults, found.notes, found.runs, found.answers) == ([], [], 1, 24)
+
+
+@EACH_RELEASE
+def test_the_commands_flags_and_importable_names_still_work(release):
+    command = [sys.executable, ROOT / "tests/interface.py", "check", release / "interface.json"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.stdout.splitlines()[-1:] == ["[]"], done.stdout + done.stderr
 
@@ -111,6 +120,18 @@ def test_the_commands_flags_and_importable_names_still_work():
 def test_the_json_keys_are_still_there(workspace, command):
     printed = json.loads(workspace.klrepro(command, *JSON_COMMANDS[command], "--json").stdout)
     assert set(read_json(RELEASED / "json-keys.json")[command]) - keys_in(printed) == set()
+
+
+def test_the_json_keys_of_the_second_release_are_still_there(workspace):
+    with zipfile.ZipFile(SECOND / "packed.zip") as archive:
+        archive.extractall(workspace.folder / "mini")
+    (metrics,) = (workspace.folder / "mini").rglob("metrics.jsonl")
+    study, answers = metrics.parents[2], metrics.with_name("answers") / "test-1.jsonl.gz"
+    arguments = {"plan": ["mini"], "verify": [study], "score": [answers], "compare": [answers, answers]}
+    arguments |= {"audit": [metrics], "evidence": [], "tabulate": [study]}
+    for command, keys in read_json(SECOND / "json-keys.json").items():
+        printed = json.loads(workspace.klrepro(command, *arguments[command], "--json").stdout)
+        assert (command, set(keys) - keys_in(printed)) == (command, set())
 
 
 def test_the_config_keys_and_the_targets_are_still_there(workspace):
@@ -122,8 +143,9 @@ def test_the_config_keys_and_the_targets_are_still_there(workspace):
 
 
 @pytest.mark.slow
-def test_a_run_that_was_killed_in_its_last_step_resumes_and_verifies(workspace):
-    with tarfile.open(RELEASED / "interrupted.tar.xz") as archive:
+@EACH_RELEASE
+def test_a_run_that_was_killed_in_its_last_step_resumes_and_verifies(workspace, release):
+    with tarfile.open(release / "interrupted.tar.xz") as archive:
         archive.extractall(workspace.folder, filter="data")
     record, prepared = workspace.record("mini/kl_ppo/seed-1"), workspace.folder / "data/prepared/generated-32-4-4"
     prepare_data(Data(**record.read_manifest().config["recipe"]["data"]), prepared)
