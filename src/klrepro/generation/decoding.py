@@ -65,11 +65,18 @@ def decode(
         if not going_on:
             break
         if len(going_on) < len(rows):
+            going_on = _with_fewest_moves(going_on)
             cache.batch_select_indices(torch.tensor(going_on))
             rows = [rows[place] for place in going_on]
         tokens, positions = chosen[going_on, None], positions[going_on, -1:] + 1
         mask = torch.nn.functional.pad(mask[going_on], (0, 1), value=1)
     return completions
+
+
+def _with_fewest_moves(places: list[int]) -> list[int]:
+    """The last rows fill the gaps that finished rows have left, and all others keep their place."""
+    kept, beyond = set(places), [place for place in places if place >= len(places)]
+    return [place if place in kept else beyond.pop() for place in range(len(places))]
 
 
 def _log_probs(logits: torch.Tensor, sampling: Sampling) -> torch.Tensor:

@@ -32,18 +32,15 @@ class TransformersEngine:
     name = "transformers"
     batch_size = 32
 
-    def __init__(self, folder: Path, max_tokens: int, stop_ids: Sequence[int]) -> None:
-        import torch
+    def __init__(self, folder: Path, max_tokens: int, stop_ids: Sequence[int], dtype: str | None = None) -> None:
         import transformers
 
         from klrepro.generation.decoding import Sampling
-        from klrepro.generation.kv_cache import GROUPED_ATTENTION
+        from klrepro.generation.frozen import load_frozen
 
         transformers.logging.disable_progress_bar()
         try:
-            self._model = transformers.AutoModelForCausalLM.from_pretrained(
-                folder, dtype=torch.float32, attn_implementation=GROUPED_ATTENTION
-            ).eval()
+            self._model = load_frozen(folder, dtype or "float32")
         except Exception as error:  # transformers raises whatever its parsers do
             raise InputError(f"Could not load the model in {folder} ({brief(error)})") from error
         self._sampling = Sampling(max_tokens, stop_ids)

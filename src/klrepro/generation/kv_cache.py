@@ -35,15 +35,31 @@ class _PreallocatedLayer(DynamicLayer):
         return self.keys, self.values
 
     def batch_select_indices(self, indices: torch.Tensor) -> None:
-        keys, values = self.keys[indices], self.values[indices]
-        self._buffers = []
-        self.update(keys, values)
+        """Copies only the rows that move. Those of a large model are gigabytes."""
+        if len(indices) > len(self.keys):
+            keys, values = self.keys[indices], self.values[indices]
+            self._buffers = []
+            self.update(keys, values)
+            return
+        moved = (indices != torch.arange(len(indices))).nonzero()[:, 0]
+        for filled in (self.keys, self.values):
+            filled[moved] = filled[indices[moved]]
+        self._buffers = [buffer[: len(indices)] for buffer in self._buffers]
+        self.keys, self.values = self.keys[: len(indices)], self.values[: len(indices)]
 
 
 def preallocated_cache(model: Any, capacity: int) -> Any:
     cache = DynamicCache(config=model.config)
     cache.layers = [_PreallocatedLayer(capacity) if type(layer) is DynamicLayer else layer for layer in cache.layers]
     return cache
+
+
+def cache_bytes(model: Any, tokens: int) -> int:
+    """Of one row."""
+    config = model.config
+    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    return 2 * config.num_hidden_layers * heads * width * tokens * model.dtype.itemsize
 
 
 def _grouped_attention(
