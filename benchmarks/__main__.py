@@ -3,7 +3,7 @@ import contextlib
 import tempfile
 from pathlib import Path
 
-from benchmarks import checking, faults, rollout, steps, whole_study
+from benchmarks import checking, faults, real_rollouts, rollout, steps, whole_study
 from klrepro.machine.hardware import detect_machine, processor_name
 from klrepro.models.prepare import quiet_hub
 from klrepro.tasks.gsm8k import find_file
@@ -19,6 +19,8 @@ BENCHMARKS = {
     "vllm": rollout.against_vllm,
     "overhead": steps.against_bare_verl,
     "grpo": steps.against_trl,
+    "smol_rollouts": real_rollouts.against_earlier_and_llama_cpp,
+    "smol_step": steps.lora_against_trl,
     "reproduce": whole_study.reproduce,
     "faults": faults.recovery,
 }

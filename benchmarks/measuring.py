@@ -51,10 +51,10 @@ def timed(work: Callable[[], _Result]) -> tuple[float, _Result]:
     return time.perf_counter() - began, result
 
 
-def run_python(*arguments: str | Path) -> tuple[float, float]:
+def run_python(*arguments: str | Path, variables: dict[str, str] | None = None) -> tuple[float, float]:
     """Seconds, and the peak memory in GB, of a command on the CPU."""
     paths = filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": os.pathsep.join(paths)}
+    environment = os.environ | (variables or {}) | {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": os.pathsep.join(paths)}
     with Path("output.txt").open("w") as output:
         process = subprocess.Popen([sys.executable, *arguments], env=environment, stdout=output, stderr=output)
         seconds, (_, status, usage) = timed(lambda: os.wait4(process.pid, 0))

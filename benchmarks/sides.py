@@ -1,4 +1,4 @@
-"""One run of `mini` by klrepro, bare verl or TRL: python -m benchmarks.sides SIDE FOLDER SETTINGS"""
+"""One run by klrepro, bare verl or TRL: python -m benchmarks.sides SIDE FOLDER SETTINGS [STUDY GSM8K]"""
 
 import json
 import os
@@ -41,12 +41,17 @@ def verl(plan: Plan, model: PreparedModel, folder: Path) -> None:
 def trl(plan: Plan, model: PreparedModel, folder: Path) -> None:
     make_peers_importable()
     from datasets import Dataset
+    from peft import LoraConfig
     from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
     class Clock(TrainerCallback):
         def on_step_begin(self, *_: Any, **__: Any) -> None:
             note_time()
+
+        def on_train_end(self, *_: Any, **__: Any) -> None:
+            if plan.runs[0].steps == 1:
+                note_time()
 
     def reward(completions: list[Any], gold: list[str], **_: Any) -> list[float]:
         return [float(strict_score(turns[0]["content"], one)) for turns, one in zip(completions, gold, strict=True)]
@@ -55,7 +60,8 @@ def trl(plan: Plan, model: PreparedModel, folder: Path) -> None:
     settings = GRPOConfig(
         output_dir=str(folder),
         use_cpu=True,
-        bf16=False,
+        bf16=recipe.dtype == "bfloat16",
+        model_init_kwargs={"dtype": recipe.dtype},
         gradient_checkpointing=False,
         max_steps=plan.runs[0].steps,
         num_generations=recipe.grpo.samples,
@@ -70,20 +76,27 @@ def trl(plan: Plan, model: PreparedModel, folder: Path) -> None:
     )
     problems = read_splits(data_folder(recipe.data))["train"]
     rows = Dataset.from_list([{"prompt": problem.messages, "gold": problem.gold} for problem in problems])
-    GRPOTrainer(str(model.folder), reward, settings, rows, callbacks=[Clock()]).train()
+    adapter = None
+    if recipe.lora.rank:
+        sizes = {"r": recipe.lora.rank, "lora_alpha": recipe.lora.alpha}
+        adapter = LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", **sizes)
+    trainer = GRPOTrainer(str(model.folder), reward, settings, rows, callbacks=[Clock()], peft_config=adapter)
+    trainer.train()
+    logs = trainer.state.log_history
+    write_json(folder / "last_log.json", {key: value for log in logs for key, value in log.items()})
 
 
 def _stop_ids(plan: Plan, model: PreparedModel) -> list[int]:
     return stop_token_ids(model.folder, load_tokenizer(model.folder), plan.recipe.model.stop_tokens)
 
 
-def main(side: str, folder: Path, settings: dict[str, Any]) -> None:
+def main(side: str, folder: Path, settings: dict[str, Any], study: str = "mini", gsm8k: str | None = None) -> None:
     os.environ["BENCHMARK_TIMES"] = str(folder / "times.txt")
     clock = {f"verl.{_SAMPLER}.path": "pkg://benchmarks.clock", f"verl.{_SAMPLER}.name": "Ours"}
-    plan = make_plan("mini", settings | clock)
-    prepare_data(plan.recipe.data, data_folder(plan.recipe.data), None)
+    plan = make_plan(study, settings | clock)
+    prepare_data(plan.recipe.data, data_folder(plan.recipe.data), Path(gsm8k) if gsm8k else None)
     {"klrepro": klrepro, "verl": verl, "trl": trl}[side](plan, prepare_model(plan.recipe.model, print), folder)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], Path(sys.argv[2]), json.loads(sys.argv[3]))
+    main(sys.argv[1], Path(sys.argv[2]), json.loads(sys.argv[3]), *sys.argv[4:])

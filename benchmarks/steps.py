@@ -1,4 +1,4 @@
-"""A training step on `mini`, against bare verl and against TRL.
+"""A training step, against bare verl and against TRL.
 
 Every side notes the time at the same point of each step, so all that happens between two steps counts.
 """
@@ -11,8 +11,11 @@ from statistics import fmean
 from typing import NamedTuple
 
 from benchmarks.measuring import REPEATS, Figure, listed, run_python
+from klrepro.record.store import RunRecord
+from klrepro.util.files import read_json
 
 _EPOCH = 4  # steps
+_STAGES = ("gen", "old_log_prob", "ref", "update_actor")
 
 
 class _Step(NamedTuple):
@@ -31,6 +34,26 @@ def against_trl(gsm8k: Path) -> Iterator[Figure]:
     settings = {"arms": "grpo", "epochs": 1, "batch_size": 32, "actor.mini_batch": 32, "grpo.samples": 4}
     settings |= {"micro_batch": 32, "data.dev": 8, "data.test": 8}
     yield _against("trl", settings, "a GRPO step of 128 samples against TRL", 2)
+
+
+def lora_against_trl(gsm8k: Path) -> Iterator[Figure]:
+    """The first step of `smol`'s GRPO, cut to a quarter. It takes minutes, so there is no warm-up and no repeat."""
+    settings = {"arms": "grpo", "first_seed": 1001, "batch_size": 2, "actor.mini_batch": 2}
+    settings |= {"data.train": 2, "data.dev": 1, "data.test": 1}
+    ours, theirs = Path("ours").resolve(), Path("theirs").resolve()
+    for side, folder in (("klrepro", ours), ("trl", theirs)):
+        folder.mkdir()
+        run_python("-m", "benchmarks.sides", side, folder, json.dumps(settings), "smol", gsm8k)
+    (step,) = RunRecord(ours / "results/smol/grpo/seed-1001").steps()
+    began, ended = (json.loads(line)[0] for line in (theirs / "times.txt").read_text().splitlines())
+    their_length = read_json(theirs / "last_log.json")["completions/mean_length"]
+    stages = ", ".join(f"{name} {step[f'timing_s/{name}']:.0f}" for name in _STAGES)
+    detail = (
+        f"Seconds: {step['timing_s/step']:.0f} ({stages}) against {ended - began:.0f}. "
+        f"Tokens an answer: {step['response_length/mean']:.0f} against {their_length:.0f}."
+    )
+    ratio = step["timing_s/step"] / (ended - began)
+    yield Figure("a GRPO step of 8 samples with LoRA against TRL", ratio, "times the time", at_most=1, detail=detail)
 
 
 def _mean_step(side: str, settings: dict[str, object]) -> _Step:
