@@ -42,6 +42,8 @@ recipe:
   critic.lr: 1.0e-5
   critic.mini_batch: 512
   critic.device_share: 0.0
+  critic.head_std: null
+  lora.rank: 0
   rollout.engine: auto
   rollout.max_response_tokens: 1024
   kl.placement: reward
@@ -70,6 +72,8 @@ harmless_changes:
   - micro_batch
   - packing
   - save_every
+  - eval_every # verdicts read only the epochs
+  - lora.alpha # without a rank there is no adapter
   - data.max_prompt_tokens # a longer prompt is an error, and is never cut
   - data.*_column # only data.source has columns
   - critic.max_tokens

@@ -26,6 +26,7 @@ precision: auto
 reward: strict
 format_score: 0.0
 save_every: null
+eval_every: null
 
 actor:
   lr: 1.0e-6
@@ -37,6 +38,11 @@ critic:
   mini_batch: 512 # "overlap" 0.5; the post's 0.4 would pad every batch
   max_tokens: 16384
   device_share: 0.0
+  head_std: null
+
+lora:
+  rank: 0
+  alpha: 16
 
 grpo:
   samples: 5
@@ -77,6 +83,7 @@ running:
   baseline_shots: 4
   samples: 4
   transfer: true
+  export_problems: null
   threads: null
   dynamic_batches: auto
   offload_optimizers: auto

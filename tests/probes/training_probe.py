@@ -147,14 +147,15 @@ def watch_engines():
             rows, ranks = len(output), torch.distributed.get_world_size()
             note(forward=[engine.model_config.model_type, rows, str(output.dtype), ranks])
 
-        engine.module.model.layers[0].mlp.register_forward_hook(note_pass)
+        model = engine.module.get_base_model() if engine.model_config.lora_rank else engine.module
+        model.model.layers[0].mlp.register_forward_hook(note_pass)
         if engine.model_config.model_type == "value_model":
-            note(critic_head=engine.module.score.weight.full_tensor()[0, :4].tolist(), home=os.environ["HOME"])
+            note(critic_head=model.score.weight.full_tensor()[0, :4].tolist(), home=os.environ["HOME"])
 
     @around(FSDPEngine, "optimizer_step")
     def _(proceed, engine):
         role = "critic" if engine.model_config.model_type == "value_model" else "actor"
-        before, first = weights(engine), next(engine.module.parameters())
+        before, first = weights(engine), next(each for each in engine.module.parameters() if each.requires_grad)
         if strikes(f"out of memory in the {role}"):
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
         if strikes(f"NaN in the {role}"):

@@ -17,7 +17,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from klrepro.record import store
-from klrepro.record.answers import Answer
+from klrepro.record.answers import Answer, read_answers, write_answers
+from klrepro.record.history import MID_EPOCH_EVALUATION
 from klrepro.record.manifest import Manifest
 from klrepro.record.scratch import Scratch
 from klrepro.record.store import METRICS, RunRecord
@@ -126,9 +127,11 @@ class Story:
             (self.scratch.checkpoint(step) / half).write_text(json.dumps(weights))
 
     def evaluate(self, step, weights):
+        kind = {"event": MID_EPOCH_EVALUATION} if step % 2 else {"event": "evaluation", "epoch": step // 2}
         for split in SPLITS:
-            self.record.write_answers(split, step // 2, [Answer("p", "1", json.dumps(weights), "stop")])
-        self.record.append_event(step, "evaluation", epoch=step // 2, strict={})
+            path = self.record.answers_of(split, kind | {"step": step})
+            write_answers(path, [Answer("p", "1", json.dumps(weights), "stop")])
+        self.record.append_event(step, **kind, strict={})
 
     def check_the_surviving_path(self, status):
         steps, history = self.record.steps(), self.record.history()
@@ -138,11 +141,16 @@ class Story:
         assert history.evaluated_epochs == list(range(last // 2 + 1))
         rates = [line["actor/lr"] for line in steps]
         assert rates == sorted(rates, reverse=True) and set(rates) <= {1e-4, 1e-5}
-        for epoch in history.evaluated_epochs:
-            weights = json.loads(self.record.read_answers("test", epoch)[0].output)
-            assert len(weights) == 2 * epoch
+        every = self.run.recipe.eval_every or 2
+        assert [event["step"] for event in history.evaluations] == [
+            n for n in range(last + 1) if 0 in (n % 2, n % every)
+        ]
+        assert len(list(self.record.folder.glob("answers/test-*"))) == len(history.evaluations)
+        for event in history.evaluations:
+            step, weights = event["step"], json.loads(read_answers(self.record.answers_of("test", event))[0].output)
+            assert len(weights) == step
             # Only the very last update can be ruined unseen: no step follows it.
-            assert weights == rates[: 2 * epoch] or (2 * epoch == last and weights == [*rates[:-1], RUINED])
+            assert weights == rates[:step] or (step == last and weights == [*rates[:-1], RUINED])
         assert len(history.of("breach")) == len(history.of("rollback", "fallback", "stopped"))
         assert len(history.of("rollback")) <= self.run.recipe.guard.max_rollbacks
         assert self.most_checkpoints <= 2
@@ -158,10 +166,11 @@ class Story:
     ),
     kills=st.lists(st.integers(0, 25), max_size=6),
     recipe=st.sampled_from(["", "save_every=1", "save_every=3", "guard.max_rollbacks=0 guard.last_resort=grpo"]),
+    evaluations=st.sampled_from(["", "eval_every=3"]),
 )
-def test_any_interleaving_leaves_one_sound_path(trouble, kills, recipe):
+def test_any_interleaving_leaves_one_sound_path(trouble, kills, recipe, evaluations):
     with tempfile.TemporaryDirectory() as folder:
-        story = Story(Path(folder), trouble, kills, recipe)
+        story = Story(Path(folder), trouble, kills, f"{recipe} {evaluations}")
         story.check_the_surviving_path(story.to_the_end())
 
 

@@ -57,6 +57,10 @@ def test_an_engine_loads_its_module_through_the_hook():
     assert "module = self._build_module()" in inspect.getsource(FSDPEngine._build_model_optimizer)
 
 
+def test_an_engine_adds_its_adapter_through_the_hook():
+    assert "module = self._build_lora_module(module)" in inspect.getsource(FSDPEngine._build_model_optimizer)
+
+
 def test_the_offload_is_decided_by_forward_only_which_is_then_restored():
     assert "module = self._build_fsdp_module(module)" in inspect.getsource(FSDPEngine._build_model_optimizer)
     assert re.search(r"forward_only:\s[^:]*CPUOffloadPolicy\(pin", inspect.getsource(FSDPEngine._build_fsdp_module))

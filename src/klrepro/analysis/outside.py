@@ -7,6 +7,7 @@ from pathlib import Path
 from klrepro.analysis.results import RunResult
 from klrepro.protocol.intervals import Interval, wilson_interval
 from klrepro.record.evaluations import BASELINE, StoredEvaluation, export_name
+from klrepro.record.golds import golds_of
 from klrepro.record.scores import Scored, scorer_version_of
 from klrepro.util.errors import KlreproError
 
@@ -32,6 +33,8 @@ class Reevaluation:
     same_text: float
     """The share of answers that equal those given in training; likewise same_score, for the strict score."""
     same_score: float
+    problems: int | None = None
+    """How many were asked, if not all."""
 
 
 def read_baseline(study_folder: Path, runs: Sequence[RunResult], confidence: float) -> Baseline | None:
@@ -53,7 +56,12 @@ def read_reevaluations(study_folder: Path, runs: Sequence[RunResult]) -> list[Re
         if not stored.is_of(run.manifest.run_id):
             continue
         note, answers = stored.read_note(), stored.read_answers()
-        in_training, scored = run.record.read_answers("test", note.epoch), Scored.of(answers, scorer_version)
+        in_training, strict_in_training = run.record.read_answers("test", note.epoch), run.at(note.epoch).strict
+        if note.problems:
+            asked = set(list(golds_of(run.manifest, "test"))[: note.problems])
+            places = [place for place, answer in enumerate(in_training) if answer.id in asked]
+            in_training, strict_in_training = [in_training[place] for place in places], strict_in_training[places]
+        scored = Scored.of(answers, scorer_version)
         if [answer.id for answer in answers] != [answer.id for answer in in_training]:
             raise KlreproError(f"{stored.answers_file} does not answer the problems that its run did.")
         same_text = sum(ours.output == theirs.output for ours, theirs in zip(answers, in_training, strict=True))
@@ -66,7 +74,8 @@ def read_reevaluations(study_folder: Path, runs: Sequence[RunResult]) -> list[Re
                 strict=scored.share("strict"),
                 lenient=scored.share("lenient"),
                 same_text=same_text / len(answers),
-                same_score=float((scored.strict == run.at(note.epoch).strict).mean()),
+                same_score=float((scored.strict == strict_in_training).mean()),
+                problems=note.problems,
             )
         )
     return found

@@ -1,13 +1,14 @@
 """A study's records, read and scored. No answer's text is kept, so memory grows little with a study's size."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
 from klrepro.analysis.training import Training, summarise_training
 from klrepro.protocol.collapse import has_fallen
 from klrepro.protocol.rules import CollapseRule
-from klrepro.record.history import History, Line, surviving
+from klrepro.record.answers import read_answers
+from klrepro.record.history import MID_EPOCH_EVALUATION, History, Line, surviving
 from klrepro.record.identity import start_faults
 from klrepro.record.manifest import Manifest
 from klrepro.record.parallel import for_each_run
@@ -17,6 +18,15 @@ from klrepro.record.store import MANIFEST, METRICS, RunRecord, find_records
 from klrepro.util.errors import InputError, KlreproError
 
 FALLBACK_SUFFIX = "+grpo"
+
+
+@dataclass(frozen=True)
+class MidEpoch:
+    """An evaluation that eval_every added."""
+
+    step: int
+    test: Scored
+    dev: Scored
 
 
 @dataclass(frozen=True)
@@ -30,6 +40,14 @@ class RunResult:
     """By epoch, from 0; likewise dev."""
     dev: list[Scored]
     training: Training
+    mid_epoch: list[MidEpoch] = field(default_factory=list)
+
+    @property
+    def test_by_step(self) -> dict[int, Scored]:
+        """Of every evaluation, in order."""
+        by_step = {event["step"]: self.test[event["epoch"]] for event in self.history.of("evaluation")}
+        by_step |= {each.step: each.test for each in self.mid_epoch}
+        return {step: by_step[step] for step in sorted(by_step)}
 
     @property
     def steps(self) -> list[Line]:
@@ -82,17 +100,20 @@ def _read_run(record: RunRecord, scorer_version: int) -> RunResult:
     history, lines = record.history(), record.read_lines(METRICS)
     for fault in start_faults(manifest, history):
         raise InputError(f"{record.folder / MANIFEST}: {fault}")
-    test, dev = (
-        [_score(record, manifest, split, epoch, scorer_version) for epoch in history.evaluated_epochs]
-        for split in ("test", "dev")
-    )
-    return RunResult(record, manifest, history, lines, test, dev, summarise_training(manifest, history, lines))
+
+    def score(split: str, evaluation: Line) -> Scored:
+        return _score(record.answers_of(split, evaluation), manifest.problems[split], scorer_version)
+
+    test, dev = ([score(split, event) for event in history.of("evaluation")] for split in ("test", "dev"))
+    mid_epoch = [
+        MidEpoch(event["step"], score("test", event), score("dev", event)) for event in history.of(MID_EPOCH_EVALUATION)
+    ]
+    training = summarise_training(manifest, history, lines)
+    return RunResult(record, manifest, history, lines, test, dev, training, mid_epoch)
 
 
-def _score(record: RunRecord, manifest: Manifest, split: str, epoch: int, scorer_version: int) -> Scored:
-    answers, expected = record.read_answers(split, epoch), manifest.problems[split]
+def _score(path: Path, expected: int, scorer_version: int) -> Scored:
+    answers = read_answers(path)
     if len(answers) != expected:
-        raise KlreproError(
-            f"{record.answers_file(split, epoch)} has {len(answers)} answers, and should have {expected}."
-        )
+        raise KlreproError(f"{path} has {len(answers)} answers, and should have {expected}.")
     return Scored.of(answers, scorer_version)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from klrepro.analysis.arms import gains
+from klrepro.analysis.outside import Reevaluation
 from klrepro.analysis.results import RunResult
 from klrepro.analysis.study import Study
 from klrepro.analysis.verdicts import judge_claims
@@ -43,7 +44,7 @@ def summarise(study: Study, reference: Summary | None) -> Summary:
         "comparisons": [asdict(comparison) for comparison in study.comparisons],
         "collapse": [asdict(risk) for risk in study.collapse],
         "baseline": study.baseline and asdict(study.baseline),
-        "reevaluations": [asdict(reevaluation) for reevaluation in study.reevaluations],
+        "reevaluations": [_reevaluation(each) for each in study.reevaluations],
         "sampled": study.sampled,
         "transfer": study.transfer,
         "claims": [asdict(claim) for claim in judge_claims(study)],
@@ -79,4 +80,20 @@ def _run(run: RunResult, study: Study) -> Summary:
         "gain": asdict(gains([run], study.protocol.confidence)) if run.test and study.trains else None,
         "skipped_each_epoch": run.manifest.skipped_each_epoch,
         **training,
+        **_mid_epoch(run),
     }
+
+
+def _mid_epoch(run: RunResult) -> Summary:
+    """These keys are only there with eval_every, so summaries from before that setting still verify."""
+    if not run.mid_epoch:
+        return {}
+    return {
+        "mid_epoch": [{"step": each.step} | each.test.shares() for each in run.mid_epoch],
+        "dev_mid_epoch": [{"step": each.step} | each.dev.shares() for each in run.mid_epoch],
+    }
+
+
+def _reevaluation(reevaluation: Reevaluation) -> Summary:
+    """Likewise, `problems` is only there for a sample."""
+    return {key: value for key, value in asdict(reevaluation).items() if value is not None}

@@ -1,5 +1,6 @@
 """verl's FSDP2 engines, registered for the CPU. Their forward, loss and optimizer arithmetic is untouched."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,7 +10,9 @@ from verl.utils import torch_functional
 from verl.workers.engine import EngineRegistry
 from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead, FSDPEngineWithValueHead
 
-from klrepro.train.runtime.verl_private import ModuleLoading, NoReferenceOffload
+from klrepro.cpu.frozen_base import map_frozen_weights
+from klrepro.generation.shared_prefixes import share_prefixes
+from klrepro.train.runtime.verl_private import BeforeSharding, ModuleLoading, NoReferenceOffload
 
 # GPUs have flash-attn's kernel for this. Of verl's two stand-ins, the default one loops over every token in Python.
 torch_functional.logprobs_from_logits_v2 = torch_functional.logprobs_from_logits_naive
@@ -40,13 +43,26 @@ class _LocalAdam:
         self.optimizer._init_group = fill_with_shards  # type: ignore[method-assign]
 
 
+class _Tuned(BeforeSharding):
+    model_config: Any
+    use_ulysses_sp: bool
+
+    def prepare_module(self, module: Any) -> None:
+        has_adapter = self.model_config.lora_rank > 0
+        model = module.get_base_model() if has_adapter else module
+        if has_adapter and not self.model_config.lora.get("merge"):  # merging writes to the weights
+            map_frozen_weights(model, Path(self.model_config.local_path))
+        if not self.use_ulysses_sp:  # a rank then has only a part of each sequence
+            share_prefixes(model)
+
+
 @EngineRegistry.register(model_type="language_model", backend="fsdp2", device="cpu")
-class CpuPolicyEngine(_Stationary, _LocalAdam, NoReferenceOffload, FSDPEngineWithLMHead):
+class CpuPolicyEngine(_Stationary, _LocalAdam, _Tuned, NoReferenceOffload, FSDPEngineWithLMHead):
     pass
 
 
 @EngineRegistry.register(model_type="value_model", backend="fsdp2", device="cpu")
-class CpuValueEngine(_Stationary, _LocalAdam, ModuleLoading, FSDPEngineWithValueHead):
+class CpuValueEngine(_Stationary, _LocalAdam, _Tuned, ModuleLoading, FSDPEngineWithValueHead):
     def load_module(self) -> Any:
         """The model that verl would build, but for flash attention, which its loader insists on."""
         config = self.model_config.hf_config

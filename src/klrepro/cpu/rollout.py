@@ -36,11 +36,17 @@ class WeightSender(BaseRollout):
     """Lives in each training rank. Without tensor parallelism, every rank has a replica of its own."""
 
     async def update_weights(
-        self, weights: Iterable[tuple[str, torch.Tensor]], global_steps: int | None = None, **_: Any
+        self,
+        weights: Iterable[tuple[str, torch.Tensor]],
+        global_steps: int | None = None,
+        peft_config: dict[str, Any] | None = None,
+        **_: Any,
     ) -> None:
+        """With a `peft_config`, the weights are only the adapter's."""
         server = ray.get_actor(_server_name(torch.distributed.get_rank()))
         # NumPy arrays travel through Ray's shared memory; tensors would be pickled.
-        await server.load_weights.remote({name: tensor.float().numpy() for name, tensor in weights}, global_steps)
+        arrays = {name: tensor.float().numpy() for name, tensor in weights}
+        await server.load_weights.remote(arrays, global_steps, peft_config)
 
     async def resume(self, tags: list[str]) -> None:
         """Nothing was released."""

@@ -5,6 +5,7 @@ import itertools
 import zlib
 from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,9 +14,11 @@ from transformers import AutoModelForCausalLM
 from verl.workers.rollout.replica import TokenOutput
 
 from klrepro.generation.decoding import Completion, Sampling, decode
-from klrepro.generation.kv_cache import GROUPED_ATTENTION
+from klrepro.generation.frozen import load_adapter_weights, load_frozen
+from klrepro.generation.kv_cache import GROUPED_ATTENTION, cache_bytes
 from klrepro.generation.serving import BatchServing
 from klrepro.generation.turns import Gathering, Turn
+from klrepro.plan.footprint import MAX_DECODER_CACHE_BYTES
 
 _QUIET_SECONDS = 0.05  # a batch starts once no request has come for this long
 
@@ -30,11 +33,8 @@ class _Request:
 
 class GenerationServer(BatchServing):
     def __init__(self, model_folder: str, config: Any) -> None:
-        self._model = AutoModelForCausalLM.from_pretrained(
-            model_folder,
-            dtype=getattr(torch, getattr(config, "dtype", "float32")),
-            attn_implementation=GROUPED_ATTENTION,
-        ).eval()
+        self._folder, self._dtype = model_folder, getattr(config, "dtype", "float32")
+        self._adapter_config: dict[str, Any] | None = None
         self._config = config
         self._step: int | None = None
         self._samples_drawn: Counter[int] = Counter()
@@ -43,8 +43,23 @@ class GenerationServer(BatchServing):
         self._expects_more = True  # a share that was dealt in turns is known to be whole
         self._worker: asyncio.Task[None] | None = None
 
-    async def load_weights(self, weights: dict[str, np.ndarray], step: int | None) -> None:
-        self._model.load_state_dict({name: torch.tensor(array) for name, array in weights.items()})
+    @cached_property
+    def _model(self) -> Any:
+        """It is loaded at the first hand-over, which says whether there is an adapter."""
+        if self._adapter_config:
+            return load_frozen(self._folder, self._dtype, self._adapter_config)
+        dtype = getattr(torch, self._dtype)
+        return AutoModelForCausalLM.from_pretrained(self._folder, dtype=dtype, attn_implementation=GROUPED_ATTENTION)
+
+    async def load_weights(
+        self, weights: dict[str, np.ndarray], step: int | None, adapter_config: dict[str, Any] | None = None
+    ) -> None:
+        self._adapter_config = adapter_config
+        tensors = {name: torch.tensor(array) for name, array in weights.items()}
+        if adapter_config:
+            load_adapter_weights(self._model, tensors)
+        else:
+            self._model.load_state_dict(tensors)
         self._step = step
         self._samples_drawn.clear()
 
@@ -95,7 +110,11 @@ class GenerationServer(BatchServing):
                     request.completion.set_result(completion)
 
     def _take_batch(self) -> list[_Request]:
-        alike = itertools.takewhile(lambda request: request.sampling == self._waiting[0].sampling, self._waiting)
-        batch = list(itertools.islice(alike, self._config.max_num_seqs))
-        del self._waiting[: len(batch)]
-        return batch
+        sampling = self._waiting[0].sampling
+        alike = list(itertools.takewhile(lambda request: request.sampling == sampling, self._waiting))
+        longest = max(len(request.prompt) for request in alike) + sampling.max_tokens
+        rows = max(1, min(self._config.max_num_seqs, MAX_DECODER_CACHE_BYTES // cache_bytes(self._model, longest)))
+        if len(alike) > rows:  # a batch is padded to its longest prompt
+            alike.sort(key=lambda request: len(request.prompt))
+        self._waiting[: len(alike)] = alike[rows:]
+        return alike[:rows]

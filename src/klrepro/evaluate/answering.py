@@ -48,7 +48,7 @@ class Evaluation:
     gpu: Gpu | None
     vllm_on_cpu: bool = False
     dtype: str | None = None
-    """For vLLM. By default it is the model's own on a GPU, and float32 on the CPU."""
+    """By default it is the model's own on a GPU, and float32 on the CPU."""
     samples: int = 1
     temperature: float = 0.0
     task: str | None = None
@@ -130,7 +130,7 @@ def _generate(
     engine = (
         VllmEngine(folder, limit, stop_ids, longest, gpu, evaluation.dtype)
         if with_vllm
-        else TransformersEngine(folder, limit, stop_ids)
+        else TransformersEngine(folder, limit, stop_ids, evaluation.dtype)
     )
 
     left = sorted(left, key=lambda each: len(prompts[each[0].id]))  # a batch is padded to its longest prompt

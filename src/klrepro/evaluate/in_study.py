@@ -24,7 +24,7 @@ from klrepro.record.evaluations import (
     export_name,
     further_name,
 )
-from klrepro.record.scratch import Scratch
+from klrepro.record.scratch import ADAPTER, Scratch
 from klrepro.record.store import RunRecord
 from klrepro.record.study_model import prepare_study_model
 from klrepro.tasks.problems import Problem, read_splits
@@ -48,7 +48,7 @@ def evaluate_study(plan: Plan, folders: Folders) -> None:
     _evaluate_baseline(start)
     exports = [export for run in plan.runs if (export := _export_of(plan, run, folders))]
     for export in exports:
-        export.evaluate(export.name)
+        export.evaluate(export.name, problems=export.run.recipe.running.export_problems)
     svamp = _transfer_problems(run, folders)
     for subject in (start, *exports):
         if samples := run.recipe.running.samples:
@@ -59,7 +59,7 @@ def evaluate_study(plan: Plan, folders: Folders) -> None:
 
 def reevaluate_export(plan: Plan, run: Run, folders: Folders) -> None:
     if export := _export_of(plan, run, folders):
-        export.evaluate(export.name)
+        export.evaluate(export.name, problems=run.recipe.running.export_problems)
 
 
 @dataclass(frozen=True)
@@ -76,16 +76,24 @@ class _Subject:
     scratch: Path
 
     def evaluate(
-        self, name: str, how: str = "", shots: int | None = None, samples: int = 0, transfer: Sequence[Problem] = ()
+        self,
+        name: str,
+        how: str = "",
+        shots: int | None = None,
+        samples: int = 0,
+        transfer: Sequence[Problem] = (),
+        problems: int | None = None,
     ) -> None:
         stored, tell = StoredEvaluation(self.results, name), teller(f"{self.label} {how}".rstrip())
-        if stored.is_of(self.id) and stored.read_note().samples >= samples:
-            return
         recipe = self.run.recipe
+        count = min(problems or recipe.data.test, recipe.data.test)
+        done = stored.read_note() if stored.is_of(self.id) else None
+        if done and done.samples >= samples and (done.problems or recipe.data.test) >= count:
+            return
         splits = read_splits(data_folder(recipe.data))
         examples = [*splits["train"][0].examples, *splits["train"]][: recipe.data.shots if shots is None else shots]
         with lease_any(detect_machine().able_gpus(recipe.hardware), tell) as gpu:
-            evaluation = as_in_training(self.run, self.model(), transfer or splits["test"], examples, gpu)
+            evaluation = as_in_training(self.run, self.model(), transfer or splits["test"][:count], examples, gpu)
             evaluation = replace(evaluation, samples=samples or 1, temperature=_TEMPERATURE * bool(samples))
             answers = answer_in_study(evaluation, self.scratch, tell)
         note = Note(
@@ -96,6 +104,7 @@ class _Subject:
             samples=evaluation.samples,
             temperature=evaluation.temperature,
             task=TRANSFER if transfer else None,
+            problems=count if count < recipe.data.test else None,
         )
         stored.write(note, answers)
 
@@ -146,7 +155,8 @@ def as_in_training(
         stop_tokens=run.recipe.model.stop_tokens,
         gpu=gpu,
         vllm_on_cpu=run.recipe.rollout_engine == "vllm" and not gpu,
-        dtype=run.recipe.dtype,
+        # A merged adapter would mostly round away in bfloat16.
+        dtype="float32" if (model.folder / ADAPTER).is_dir() else run.recipe.dtype,
         task=data_folder(run.recipe.data).name if run.recipe.data.source or run.recipe.data.prompt != "verl" else None,
     )
 

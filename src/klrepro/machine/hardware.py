@@ -65,6 +65,11 @@ def detect_machine() -> Machine:
     return Machine(gpus, len(os.sched_getaffinity(0)), memory / 1e9, fault)
 
 
+def has_bfloat16() -> bool:
+    """Whether the processor multiplies bfloat16 numbers itself. Without that they are slower than float32."""
+    return not {"avx512_bf16", "amx_bf16"}.isdisjoint(Path("/proc/cpuinfo").read_text().split())
+
+
 def processor_name() -> str:
     for line in Path("/proc/cpuinfo").read_text().splitlines():
         if line.startswith("model name"):

@@ -29,12 +29,17 @@ class Shape:
         mlp = ((self.parameters - sum(embeddings)) // self.layers - sum(attention)) // 3
         return [*attention, mlp, mlp, mlp] * self.layers + embeddings
 
+    def adapter_parameters(self, rank: int) -> int:
+        """Of LoRA on every linear layer of the blocks. One side of each is the hidden size."""
+        return sum(rank * (self.hidden + size // self.hidden) for size in self.matrices[: 7 * self.layers])
+
 
 # From the published configs, so that a plan needs no download.
 KNOWN_SHAPES = {
     "Qwen/Qwen2.5-7B": Shape(7_615_616_512, 28, 3584, 28, 4, 152064),
     "Qwen/Qwen2.5-0.5B-Instruct": Shape(494_032_768, 24, 896, 14, 2, 151936, tied=True),
     "HuggingFaceTB/SmolLM2-135M-Instruct": Shape(134_515_008, 30, 576, 9, 3, 49152, tied=True),
+    "HuggingFaceTB/SmolLM2-1.7B-Instruct": Shape(1_711_376_384, 24, 2048, 32, 32, 49152, tied=True),
     MINI_MODEL: Shape(260_640, 2, 96, 3, 3, 400, tied=True),
 }
 _MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit

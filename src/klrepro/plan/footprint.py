@@ -4,7 +4,16 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from klrepro.models.shape import Shape
-from klrepro.plan.verl_config.translate import ACTOR, HELPER_COUNTS, ROLLOUT, Settings, engines, longest_sequence
+from klrepro.plan.verl_config.lora import lora_rank, sends_only_the_adapter
+from klrepro.plan.verl_config.translate import (
+    ACTOR,
+    HELPER_COUNTS,
+    MODELS,
+    ROLLOUT,
+    Settings,
+    engines,
+    longest_sequence,
+)
 from klrepro.recipe.load import flatten
 from klrepro.recipe.schema import Recipe
 from klrepro.util.errors import InputError
@@ -17,6 +26,10 @@ _CHECKPOINTS_AT_ONCE = 2  # the rollback target, and the one that is being writt
 _FIXED_HELPERS = 4  # the driver, the trainer, the queue's controller and the load balancer
 # Of host memory. The first two were measured on the CPU; a replica has a server and an engine. The last is assumed.
 _HELPER_GB, _VLLM_PROCESS_GB, _CUDA_PROCESS_GB = 0.6, 1.4, 3.0
+_PASS_BYTES = 72  # on the CPU, for each token that a pass may hold, each layer and each hidden unit
+
+MAX_DECODER_CACHE_BYTES = 6_400_000_000
+"""Our decoder takes fewer rows at a time than verl's max_num_seqs, if their KV cache could outgrow this."""
 
 Terms = dict[str, float]
 
@@ -46,7 +59,8 @@ class Footprint:
     def updating(self, sequences: int | None = None) -> Terms:
         """For a pass of sequences that are all as long as they may be; by default, for the largest pass."""
         actor, shape = engines(self.recipe)[0], self.shape
-        loaded = self._gb(_WEIGHTS + _GRADIENTS + _MOMENTS - self._kept_bytes(actor)) / self.recipe.actor_ranks
+        whole = self._gb(_WEIGHTS) + self._trained_gb(actor, _GRADIENTS + _MOMENTS)
+        loaded = (whole - self._kept_gb(actor)) / self.recipe.actor_ranks
         tokens = sequences * self._longest if sequences else self._pass_tokens
         is_fused = self._settings["actor_rollout_ref.model.use_fused_kernels"]
         # One checkpointed activation a layer, the logits and their gradient.
@@ -68,15 +82,19 @@ class Footprint:
     def host_terms(self) -> Terms:
         recipe, nodes = self.recipe, self.recipe.hardware.nodes
         if recipe.hardware.device == "cuda":
-            offloaded = {"pinned for what is offloaded": self._offloaded, "pinned for the reference": self._reference}
-            return {name: gb / nodes for name, gb in (offloaded | {"for processes": self._processes}).items()}
-        trained = self._gb(self._models * (_WEIGHTS + _GRADIENTS + _MOMENTS) + _WEIGHTS)
-        a_rollout = self._vllm_share if recipe.rollout_engine == "vllm" else self._gb(_WEIGHTS)
-        return {"for the models": trained / nodes, "for rollouts": a_rollout * recipe.actor_ranks / nodes}
+            terms = {"pinned for what is offloaded": self._offloaded}
+            if sends_only_the_adapter(self._settings):  # vLLM then keeps the frozen weights while it sleeps
+                terms["pinned for vLLM's weights"] = self._gb(_HALF) * self._replicas
+            if not self._has_adapter:
+                terms["pinned for the reference"] = self._pinned_actor
+            terms["for processes"] = self._processes
+        else:
+            terms = self._cpu_terms
+        return {name: gb / nodes for name, gb in terms.items()}
 
     @property
     def checkpoint(self) -> float:
-        return self._models * self._gb(_WEIGHTS + _MOMENTS)
+        return sum(self._trained_gb(engine, _WEIGHTS + _MOMENTS) for engine in self._trained)
 
     @property
     def checkpoints(self) -> float:
@@ -84,7 +102,9 @@ class Footprint:
 
     @property
     def export(self) -> float:
-        return self._gb(_WEIGHTS if self.recipe.dtype == "float32" else _HALF)
+        if self._has_adapter:
+            return self._gb(_WEIGHTS) + self._trained_gb(engines(self.recipe)[0], _WEIGHTS)
+        return self._rollout_weights
 
     def check_gpu_memory(self) -> None:
         """Refuses only what fails whatever the answers' lengths. OOM recovery sees to the rest."""
@@ -96,8 +116,7 @@ class Footprint:
             )
         if sum(self.generating.values()) > card:
             raise InputError(f"Generation does not fit {where}: {as_sum(self.generating)}. Lower rollout.memory_share.")
-        cache = 2 * _HALF * self.shape.layers * self.shape.hidden * self.shape.kv_heads / self.shape.heads
-        terms = {"of weights": self.export / parallel, "for one sequence": cache * self._longest / parallel / 1e9}
+        terms = {"of weights": self._rollout_weights / parallel, "for one sequence": self._cache_gb(_HALF) / parallel}
         if sum(terms.values()) > self._vllm_share:
             raise InputError(
                 f"vLLM gets {self._vllm_share:.1f} GB of {where}, and needs {as_sum(terms)}. "
@@ -128,38 +147,79 @@ class Footprint:
         return [actor, critic] if self._settings["critic.enable"] else [actor]
 
     @property
-    def _models(self) -> int:
-        return len(self._trained)
+    def _has_adapter(self) -> bool:
+        return lora_rank(self._settings) > 0
+
+    @property
+    def _replicas(self) -> int:
+        return self.recipe.actor_ranks // self._settings[f"{ROLLOUT}.tensor_model_parallel_size"]
+
+    @property
+    def _rollout_weights(self) -> float:
+        return self._gb(_WEIGHTS if self.recipe.dtype == "float32" else _HALF)
+
+    @property
+    def _cpu_terms(self) -> Terms:
+        ranks, with_vllm = self.recipe.actor_ranks, self.recipe.rollout_engine == "vllm"
+        trained = sum(self._trained_gb(engine, _WEIGHTS + _GRADIENTS + _MOMENTS) for engine in self._trained)
+        if not sends_only_the_adapter(self._settings):
+            frozen_copies = sum(self._rank_of(engine) > 0 for engine in self._trained) + (not self._has_adapter)
+            a_rollout = self._vllm_share if with_vllm else self._gb(_WEIGHTS)
+            return {"for the models": trained + frozen_copies * self._gb(_WEIGHTS), "for rollouts": a_rollout * ranks}
+        # The frozen weights are taken to be stored in 16 bits. The KV cache is freed before the passes begin.
+        sequences = self._settings["data.train_batch_size"] * self._settings[f"{ROLLOUT}.n"]
+        rows = max(sequences, self.recipe.data.dev + self.recipe.data.test)
+        cache = 0 if with_vllm else min(rows * self._cache_gb(_WEIGHTS), MAX_DECODER_CACHE_BYTES / 1e9)
+        a_pass = self._pass_tokens * self.shape.layers * self.shape.hidden * _PASS_BYTES / 1e9
+        return {
+            "for the models": trained + self._gb(_HALF),
+            "for rollouts": (self._vllm_share if with_vllm else self._gb(_HALF)) * ranks,
+            "for a pass or the KV cache": max(cache, a_pass) * ranks,
+            "for processes": (_FIXED_HELPERS + ranks) * _HELPER_GB,
+        }
 
     @property
     def _resident(self) -> float:
         beside_the_actor = self._trained[:1] if self.recipe.critic_ranks else self._trained
-        return self._gb(sum(map(self._kept_bytes, beside_the_actor))) / self.recipe.actor_ranks
+        return sum(map(self._kept_gb, beside_the_actor)) / self.recipe.actor_ranks
 
     @property
     def _offloaded(self) -> float:
         actor, *critic = self._trained
-        copies = {engine: (_WEIGHTS + _MOMENTS - self._kept_bytes(engine)) / _WEIGHTS for engine in self._trained}
+        state = {engine: self._gb(_WEIGHTS) + self._trained_gb(engine, _MOMENTS) for engine in self._trained}
+        copies = {engine: (gb - self._kept_gb(engine)) / self._gb(_WEIGHTS) for engine, gb in state.items()}
         body = self.shape.matrices if self.shape.tied else self.shape.matrices[:-1]  # a critic has no output layer
         a_critic = _pinned_gb(body, self.recipe.critic_ranks or self.recipe.actor_ranks)
-        return copies[actor] * self._reference + sum(copies[engine] * a_critic for engine in critic)
+        return copies[actor] * self._pinned_actor + sum(copies[engine] * a_critic for engine in critic)
 
     @property
-    def _reference(self) -> float:
-        """verl keeps it in float32 too."""
+    def _pinned_actor(self) -> float:
+        """One float32 copy, as verl also keeps the reference."""
         return _pinned_gb(self.shape.matrices, self.recipe.actor_ranks)
 
     @property
     def _processes(self) -> float:
         helpers = _FIXED_HELPERS + sum(self._settings[key] for key in HELPER_COUNTS)
-        replicas = self.recipe.actor_ranks // self._settings[f"{ROLLOUT}.tensor_model_parallel_size"]
         with_cuda = self.recipe.hardware.ranks + self.recipe.actor_ranks  # the trainer's ranks, and vLLM's
-        return helpers * _HELPER_GB + 2 * replicas * _VLLM_PROCESS_GB + with_cuda * _CUDA_PROCESS_GB
+        return helpers * _HELPER_GB + 2 * self._replicas * _VLLM_PROCESS_GB + with_cuda * _CUDA_PROCESS_GB
 
-    def _kept_bytes(self, engine: str) -> int:
+    def _kept_gb(self, engine: str) -> float:
         """What stays on the GPUs between a model's turns."""
-        sizes = {"param": _WEIGHTS, "optimizer": _MOMENTS}
+        sizes = {"param": self._gb(_WEIGHTS), "optimizer": self._trained_gb(engine, _MOMENTS)}
         return sum(size for what, size in sizes.items() if not self._settings[f"{engine}.{what}_offload"])
+
+    def _rank_of(self, engine: str) -> int:
+        actor, critic = MODELS
+        return lora_rank(self._settings, critic if engine.startswith("critic") else actor)
+
+    def _trained_gb(self, engine: str, bytes_a_parameter: float) -> float:
+        rank = self._rank_of(engine)
+        return (self.shape.adapter_parameters(rank) if rank else self.shape.parameters) * bytes_a_parameter / 1e9
+
+    def _cache_gb(self, bytes_a_number: int) -> float:
+        """The keys and values of one sequence that is as long as it may be."""
+        shape = self.shape
+        return 2 * bytes_a_number * shape.layers * shape.hidden * shape.kv_heads / shape.heads * self._longest / 1e9
 
     def _gb(self, bytes_a_parameter: float) -> float:
         return self.shape.parameters * bytes_a_parameter / 1e9

@@ -1,22 +1,25 @@
 """From a study's name and the user's settings to the list of runs."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from klrepro.machine.hardware import has_bfloat16
 from klrepro.plan.checks import check_recipe, hardware_obstacle
 from klrepro.plan.dead_settings import check_settings_take_effect
+from klrepro.plan.evaluation_schedule import EvaluationSchedule
 from klrepro.plan.save_schedule import SaveSchedule
 from klrepro.plan.verl_config.compose import VerlConfig, compose_verl_config, run_length
 from klrepro.plan.verl_config.keys import has_verl
+from klrepro.plan.verl_config.lora import LORA_KEYS
 from klrepro.plan.verl_config.speed import SPEED_KEYS
 from klrepro.plan.verl_config.translate import HELPER_COUNTS, PROFILERS, Settings
 from klrepro.protocol.rules import load_protocol
-from klrepro.recipe.load import differing_keys, flatten, load_recipe, load_study, validate
+from klrepro.recipe.load import differing_keys, flatten, load_packaged_study, load_recipe, load_study, validate
 from klrepro.recipe.own_files import public_data, public_recipe
-from klrepro.recipe.schema import Data, Recipe
+from klrepro.recipe.schema import Data, Recipe, ReportOptions, Study
 from klrepro.util.digests import digest_of_value
 from klrepro.util.errors import HOW_TO_INSTALL_TRAINING, InputError
 from klrepro.util.paths import PREPARED, Folders, run_folder, study_folder
@@ -72,8 +75,12 @@ class Run:
         """What the record holds: everything that decides the run, and no path of the machine."""
         return {"recipe": public_recipe(self.recipe).model_dump(), "verl": self.verl}
 
+    @property
+    def evaluation_schedule(self) -> EvaluationSchedule:
+        return EvaluationSchedule(self.steps, self.steps_per_epoch, self.recipe.eval_every)
+
     def evaluates_at(self, step: int) -> bool:
-        return step % self.steps_per_epoch == 0 or step == self.steps
+        return self.evaluation_schedule.is_due(step)
 
     def verl_with(self, recovery: Settings) -> VerlConfig:
         model, data = self.recipe.model.public_name(), data_folder(self.recipe.data)
@@ -88,6 +95,7 @@ class Plan:
     runs: list[Run]
     not_run: dict[str, str]
     """A sweep's arms that cannot run, and why."""
+    report: ReportOptions = field(default_factory=ReportOptions)
 
     @property
     def folder(self) -> Path:
@@ -121,7 +129,7 @@ def make_plan(study_name: str, settings: Mapping[str, Any] | None = None) -> Pla
     """The arms that a claim is about go first. Otherwise runs go seed by seed, for an early whole comparison."""
     settings = settings or {}
     study = load_study(study_name, settings)
-    recipes = {arm: load_recipe(study, arm, settings) for arm in study.arms}
+    recipes = {arm: _recipe_for_this_machine(study, arm, settings) for arm in study.arms}
     if not has_verl() and any(key.lstrip("+").startswith("verl.") for key, _ in flatten(settings)):
         raise InputError(f"A verl. setting is checked against verl, which is not installed. {HOW_TO_INSTALL_TRAINING}")
     if len({(r.model.name, r.model.revision, data_folder(r.data), r.hardware) for r in recipes.values()}) > 1:
@@ -132,7 +140,9 @@ def make_plan(study_name: str, settings: Mapping[str, Any] | None = None) -> Pla
     if not_run and (not study.variants or len(not_run) == len(recipes)):
         raise InputError(next(iter(not_run.values())))
     changes = {
-        arm: _changes(load_recipe(study, arm, {}), recipe) for arm, recipe in recipes.items() if arm not in not_run
+        arm: _changes(_recipe_for_this_machine(study, arm, {}), recipe)
+        for arm, recipe in recipes.items()
+        if arm not in not_run
     }
     runs = [
         Run(arm, seed, recipes[arm], changes[arm], _given(settings, changes[arm], recipes[arm]))
@@ -141,11 +151,24 @@ def make_plan(study_name: str, settings: Mapping[str, Any] | None = None) -> Pla
     ]
     for run in runs[: len(changes)]:  # one seed stands for all
         check_recipe(run.recipe, run.verl)
+    if "lora.alpha" in settings and not any(run.recipe.lora.rank for run in runs):
+        raise InputError("lora.alpha would have no effect without an adapter. Set lora.rank, or leave lora.alpha out.")
+    if study.report.departures_from:
+        load_packaged_study(study.report.departures_from)  # a wrong name is refused now, and not when a run starts
     if has_verl():
         check_settings_take_effect(runs[: len(changes)], has_all_arms="arms" not in settings)
     urgent = load_protocol().arms_with_a_claim(study.name, study.base)
     runs.sort(key=lambda run: run.arm not in urgent)
-    return Plan(study.name, study.base, study.purpose, runs, not_run)
+    return Plan(study.name, study.base, study.purpose, runs, not_run, study.report)
+
+
+def _recipe_for_this_machine(study: Study, arm: str, settings: Mapping[str, Any]) -> Recipe:
+    """The record must say which precision 'fastest' was."""
+    recipe = load_recipe(study, arm, settings)
+    if recipe.precision != "fastest":
+        return recipe
+    is_fast = recipe.hardware.device == "cuda" or has_bfloat16()
+    return recipe.model_copy(update={"precision": "bfloat16" if is_fast else "float32"})
 
 
 def _given(settings: Mapping[str, Any], changes: list[str], recipe: Recipe) -> dict[str, Any]:
@@ -166,7 +189,7 @@ def changed_since(stored: Mapping[str, Any], run: Run) -> list[str]:
     # Host memory is only a requirement, and verl's settings are compared as they resolved.
     changed = [key for key in changed if not key.startswith(("verl.", "hardware.host_memory_gb"))]
     keys = [key for key in changed_keys(stored["verl"], run.verl) if key not in HELPER_COUNTS]
-    return changed or [f"verl.{key}" for key in keys if not SPEED_KEYS.match(key)]
+    return changed or [f"verl.{key}" for key in keys if not (SPEED_KEYS.match(key) or LORA_KEYS.match(key))]
 
 
 def _changes(old: Recipe, new: Recipe) -> list[str]:

@@ -27,6 +27,7 @@ _WORKLOAD = (
     *(f"verl.data.{key}" for key in ("train_batch_size", "max_response_length")),
     *(f"verl.{key}" for key in ("critic.enable", f"{ROLLOUT}.n", f"{ACTOR}.ppo_mini_batch_size")),
     *(f"verl.{ROLLOUT}.{key}" for key in ("name", "dtype")),
+    "verl.actor_rollout_ref.model.lora_rank",
 )
 _TIMED = ("launch", "step", "save", "evaluated_problem")
 
@@ -48,7 +49,7 @@ class Pace:
     def time_of(self, run: Run) -> "RunTime":
         problems = run.recipe.data.dev + run.recipe.data.test
         an_evaluation = problems * self.evaluated_problem
-        a_step = self.step + an_evaluation * run.epochs / run.steps
+        a_step = self.step + an_evaluation * run.evaluation_schedule.count_after(0) / run.steps
         return RunTime(run, self.launch + an_evaluation, a_step, self.save, f"measured in {self.source}")
 
 
@@ -148,7 +149,8 @@ def _evaluation_time(run: Run, assumed: Mapping[str, float]) -> RunTime:
 
 
 def _workload(config: Mapping[str, Any]) -> tuple[Any, ...]:
-    settings = {"recipe.data.shots": 0} | dict(flatten(config))  # older records lack that key
+    # Older records lack the first of these keys, and the light install the second.
+    settings = {"recipe.data.shots": 0, "verl.actor_rollout_ref.model.lora_rank": 0} | dict(flatten(config))
     return tuple(settings[key] for key in _WORKLOAD)
 
 
@@ -158,7 +160,8 @@ def _pace_of(record: RunRecord, source: str) -> Pace:
         [line[name] for line in steps if name in line] for name in ("timing_s/save_checkpoint", "timing_s/testing")
     )
     in_steps = sum(line["timing_s/step"] for line in steps)  # with the saves, and without the evaluations
-    rest = history.seconds - in_steps - fmean(tests) * len(history.evaluated_epochs)
+    made_here = [event for event in history.evaluations if "copied_from" not in event]
+    rest = history.seconds - in_steps - fmean(tests) * len(made_here)
     return Pace(
         workload=_workload(manifest.config),
         source=source,

@@ -18,6 +18,11 @@ STUDY_KEYS = ("arms", "seeds", "first_seed", "base")
 
 _TEXT_KEYS = ("model.name", "model.revision", "data.prompt")  # they may look like a number or a mapping
 _SUFFIXES = (".yaml", ".yml")
+# Verdicts and reports go by these names. A study that is packaged later must leave a user's file of its name working.
+_RESERVED_NAMES = (
+    *("paper", "origin", "start", "pilot", "mini"),
+    *("algorithms", "collapse", "controls", "estimators", "kl_target", "overlap", "throughput"),
+)
 
 _Schema = TypeVar("_Schema", bound=BaseModel)
 
@@ -55,6 +60,10 @@ def load_study(name: str, settings: Mapping[str, Any]) -> StudyFile:
     return StudyFile.model_validate(dict(study) | found)
 
 
+def load_packaged_study(name: str) -> StudyFile:
+    return load_study(_find("study", name, RECIPES / "studies").stem, {})
+
+
 def is_yaml_path(name: str) -> bool:
     return name.endswith(_SUFFIXES)
 
@@ -84,7 +93,7 @@ def load_recipe(study: Study, arm: str, settings: Mapping[str, Any]) -> Recipe:
 def _study_layers(study: Study) -> list[tuple[str, Mapping[str, Any]]]:
     if study.base is None:
         return [("the study's recipe", study.recipe)]
-    base = load_study(_find("study", study.base, RECIPES / "studies").stem, {})
+    base = load_packaged_study(study.base)
     if base.base:
         raise InputError(f"'{study.base}' is a sweep itself, so it cannot be a base.")
     return [
@@ -137,7 +146,7 @@ def _find(kind: str, name: str, folder: Path) -> Path:
 def _own_study(path: Path) -> Path:
     if not path.is_file():
         raise InputError(f"There is no study file {path}.")
-    if not re.match(NAME, path.stem) or (RECIPES / f"studies/{path.stem}.yaml").exists():
+    if not re.match(NAME, path.stem) or path.stem in _RESERVED_NAMES:
         raise InputError(
             f"Rename {path}. Its name becomes the results' folder, so it takes letters, digits, _ . and -, "
             "and cannot be that of a packaged study."

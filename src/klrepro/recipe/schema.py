@@ -92,6 +92,17 @@ class Critic(Section):
     """Tokens a rank takes in one pass. verl sizes the critic's micro-batches by this alone."""
     device_share: Annotated[float, Field(ge=0, lt=1)]
     """The share of the ranks that the critic has to itself. At 0 it sits beside the actor on all of them."""
+    head_std: Positive | None = None
+    """The standard deviation of the new value head's weights. null is the model's own initializer_range."""
+
+
+class Lora(Section):
+    """Adapters on every linear layer of the actor and the critic. The reference is the actor without its adapter."""
+
+    rank: Annotated[int, Field(ge=0, le=512)] = 0
+    """0 trains all the weights. vLLM takes at most 512."""
+    alpha: Count = 16
+    """An adapter's output is multiplied by alpha / rank."""
 
 
 class Grpo(Section):
@@ -167,6 +178,8 @@ class Running(Section):
     """Answers to each test problem at temperature 1, before and after training, for pass@k. 0 leaves that out."""
     transfer: bool = False
     """For a study on GSM8K: evaluate on as many of SVAMP's problems as data.test, before and after training."""
+    export_problems: Count | None = None
+    """How many test problems, from the first, each export answers again. null is all."""
     threads: Count | None = None
     """For each rank on the CPU; runs go side by side on the other cores. null takes all. It decides the last bits."""
     dynamic_batches: Literal[True, False, "auto"] = "auto"
@@ -210,8 +223,13 @@ class Recipe(Section):
     """Pack sequences and drop their padding."""
     save_every: Count | None
     """Steps between checkpoints. null is after every epoch that running.max_save_share allows."""
-    precision: Precision | Literal["auto"] = "auto"
-    """Of the passes, the rollouts and the export. Weights and Adam stay float32. 'auto' is bfloat16 on GPUs only."""
+    eval_every: Count | None = None
+    """Steps between evaluations, besides the one after each epoch."""
+    precision: Precision | Literal["auto", "fastest"] = "auto"
+    """Of the passes, the rollouts and the export. Trained weights and Adam stay float32.
+
+    'auto' is bfloat16 on GPUs only. 'fastest' is bfloat16 also on a processor that has it; a plan fills in which.
+    """
     format_score: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """What the reward 'strict' gives a wrong answer in the right format, as in verl. No reported score includes it."""
     reward: str = "strict"
@@ -222,6 +240,7 @@ class Recipe(Section):
     """Evaluate the starting model and train nothing. verl is not started."""
     actor: Actor
     critic: Critic
+    lora: Lora = Lora()
     grpo: Grpo
     rollout: Rollout
     kl: Kl
@@ -239,7 +258,7 @@ class Recipe(Section):
     @property
     def dtype(self) -> Precision:
         usual: Precision = "bfloat16" if self.hardware.device == "cuda" else "float32"
-        return usual if self.precision == "auto" else self.precision
+        return self.precision if self.precision in ("bfloat16", "float32") else usual
 
     @property
     def device_memory_gb(self) -> float:
@@ -280,6 +299,17 @@ class Variant(Section):
     """Keys to multiply, so that one variant fits bases of any size."""
 
 
+class ReportOptions(Section):
+    """What a study's report shows besides the usual sections."""
+
+    examples: Annotated[int, Field(ge=0, le=10)] = 0
+    """Problems of each kind of change whose answers are shown before and after training."""
+    departures_from: str | None = None
+    """A packaged study. The report lists every setting in which this one differs from it."""
+    reasons: dict[str, str] = {}
+    """For those departures, by key."""
+
+
 class Study(Section):
     purpose: str
     arms: list[str] = []
@@ -296,6 +326,7 @@ class Study(Section):
     for_base: dict[str, dict[str, Any]] = {}
     """Further differences, by base."""
     variants: dict[Annotated[str, Field(pattern=NAME)], Variant] = {}
+    report: ReportOptions = ReportOptions()
 
 
 class StudyFile(Study):

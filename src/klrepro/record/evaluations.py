@@ -39,6 +39,8 @@ class Note(BaseModel):
     temperature: float = 0.0
     task: str | None = None
     """The packaged task whose test problems were asked, if they are not the study's own."""
+    problems: int | None = None
+    """How many test problems, from the first, were asked. None is all."""
     sha256: str = ""
     """Of the answers' file."""
 

@@ -16,8 +16,10 @@ SAVE_SECONDS = "timing_s/save_checkpoint"
 
 Line = dict[str, Any]
 
+MID_EPOCH_EVALUATION = "mid_epoch_evaluation"  # for eval_every; an "evaluation" is that of an epoch
+
 # These belong to a step, and are abandoned with it. The others are about the run.
-PATH_EVENTS = ("phase", "alert", "evaluation", "checkpoint", "trusted")
+PATH_EVENTS = ("phase", "alert", "evaluation", MID_EPOCH_EVALUATION, "checkpoint", "trusted")
 LAUNCHES = ("start", "restart")
 ANSWERS_TO_A_BREACH = ("rollback", "fallback", "stopped")
 HANDOVER_ALERT = "handover"
@@ -55,6 +57,11 @@ class History:
     @property
     def evaluated_epochs(self) -> list[int]:
         return [event["epoch"] for event in self.of("evaluation")]
+
+    @property
+    def evaluations(self) -> list[Line]:
+        """After epochs and within them, in order."""
+        return self.of("evaluation", MID_EPOCH_EVALUATION)
 
     @property
     def seconds(self) -> float:

@@ -13,6 +13,21 @@ class Source(BaseModel):
     revision: str
 
 
+class Departure(BaseModel):
+    key: str
+    there: Any
+    here: Any
+    why: str
+
+
+class ReportNotes(BaseModel):
+    """What the study's file asks its report to show."""
+
+    examples: int = 0
+    departures_from: str | None = None
+    departures: list[Departure] = []
+
+
 class Manifest(BaseModel):
     format: int = FORMAT
     run_id: str
@@ -40,6 +55,7 @@ class Manifest(BaseModel):
     changes: list[str]
     settings: dict[str, Any] = {}
     """The values of `changes`, as they were given. Unlike `config`, they come before a sweep's scaling."""
+    report: ReportNotes = ReportNotes()
     protocol_hash: str
     scorer_version: int = 1
     """That of the klrepro that began the run. The default is that of the records that lack it."""

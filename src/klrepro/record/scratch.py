@@ -9,6 +9,9 @@ from pathlib import Path
 
 from klrepro.util.files import flush_to_disk
 
+ADAPTER = "adapter"
+"""The folder, inside an export, of a LoRA run's adapter."""
+
 
 @dataclass(frozen=True)
 class Scratch:

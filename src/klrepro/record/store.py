@@ -10,9 +10,10 @@ from typing import Any
 
 from klrepro.record.answers import Answer, read_answers, write_answers
 from klrepro.record.documents import parse_lines, read_document
-from klrepro.record.history import PATH_EVENTS, History, surviving
+from klrepro.record.history import MID_EPOCH_EVALUATION, PATH_EVENTS, History, Line, surviving
 from klrepro.record.identity import identity_faults
 from klrepro.record.manifest import Manifest
+from klrepro.tasks.problems import EVALUATED_SPLITS
 from klrepro.util.digests import digest_of_file
 from klrepro.util.errors import InputError
 from klrepro.util.files import append_lines, write_atomically, write_json
@@ -78,16 +79,25 @@ class RunRecord:
                 if line["step"] > step and (name == METRICS or line["event"] in PATH_EVENTS):
                     line["abandoned"] = True
             self._rewrite(name, lines)
-        evaluated = self.history().evaluated_epochs
+        kept = {self.answers_of(split, event) for split in EVALUATED_SPLITS for event in self.history().evaluations}
         for path in sorted(self.folder.glob("answers/*.jsonl.gz")):
             name = path.name.removesuffix(".jsonl.gz")
-            if name.rpartition("-")[2] not in map(str, evaluated):
+            if path not in kept:
                 aside = path.parent / "abandoned"
                 aside.mkdir(exist_ok=True)
                 path.rename(aside / f"{name}.{len(list(aside.glob(f'{name}.*'))) + 1}.jsonl.gz")
 
     def answers_file(self, split: str, epoch: int) -> Path:
         return self.folder / "answers" / f"{split}-{epoch}.jsonl.gz"
+
+    def mid_epoch_answers_file(self, split: str, step: int) -> Path:
+        return self.folder / "answers" / f"{split}-step-{step}.jsonl.gz"
+
+    def answers_of(self, split: str, evaluation: Line) -> Path:
+        """The file for an event among `History.evaluations`."""
+        if evaluation["event"] == MID_EPOCH_EVALUATION:
+            return self.mid_epoch_answers_file(split, evaluation["step"])
+        return self.answers_file(split, evaluation["epoch"])
 
     def write_answers(self, split: str, epoch: int, answers: Sequence[Answer]) -> None:
         write_answers(self.answers_file(split, epoch), answers)

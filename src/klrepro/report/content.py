@@ -5,6 +5,8 @@ from klrepro.analysis.summary import Summary
 from klrepro.evidence.ledger import load_ledger
 from klrepro.record.history import COMMON_KL
 from klrepro.report import context_sections, opening, result_sections
+from klrepro.report.by_step import by_step_sections
+from klrepro.report.examples import example_sections
 from klrepro.report.further import further_sections
 from klrepro.report.others import others_runs, published_scores
 from klrepro.report.parts import Report, Section, Table
@@ -37,8 +39,10 @@ def _training_sections(study: Study, reference: Summary | None) -> list[Section]
         *sweep_sections(study),
         *signal_sections(study),
         result_sections.accuracy(study, reference),
+        *by_step_sections(study),
         result_sections.cost(study),
         result_sections.strict_against_lenient(study),
+        *example_sections(study),
         result_sections.comparisons(study),
         stability(study),
         _kl(study),
@@ -47,6 +51,7 @@ def _training_sections(study: Study, reference: Summary | None) -> list[Section]
             "Length and entropy", "On each step's training samples. One line for each run.", behaviour_charts(study)
         ),
         _time(study),
+        *context_sections.departures_from_study(study),
         context_sections.departures(study),
     ]
 

@@ -53,6 +53,24 @@ def departures(study: Study) -> Section:
     return Section("Departures from the post", text, tables=[Table(["Setting", "The post", "Here", "Note"], rows)])
 
 
+def departures_from_study(study: Study) -> list[Section]:
+    if not (original := study.first.report.departures_from):
+        return []
+    by_arm = {run.manifest.arm: run.manifest.report.departures for run in study.runs}
+    arms_by_row: dict[tuple[str, ...], list[str]] = {}
+    for arm, of_arm in by_arm.items():
+        for each in of_arm:
+            there = "not set" if each.key.startswith("verl.") and each.there is None else _as_typed(each.there)
+            arms_by_row.setdefault((each.key, there, _as_typed(each.here), each.why), []).append(arm)
+    rows = [
+        [key, there, here if len(arms) == len(by_arm) else f"{here} ({', '.join(arms)})", why]
+        for (key, there, here, why), arms in arms_by_row.items()
+    ]
+    text = f"Every setting of the recipe that differs from the study '{original}', as that was when the runs began."
+    table = Table(["Setting", f"In {original}", "Here", "Why"], rows)
+    return [Section(f"Departures from {original}", text, tables=[table])]
+
+
 def _note(entry: dict[str, Any], configs: dict[str, dict[str, Any]]) -> str:
     """Only for the arms of which it is true."""
     fitting = [arm for arm, config in configs.items() if entry.get("when", {}).items() <= config.items()]

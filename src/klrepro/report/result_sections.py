@@ -168,4 +168,6 @@ def _reevaluations(study: Study) -> Table:
         for each in study.reevaluations
     ]
     caption = "Each exported actor, evaluated again outside training, against its answers in training."
+    if samples := sorted({each.problems for each in study.reevaluations if each.problems}):
+        caption += f" This check asks only the first {' or '.join(map(str, samples))} test problems."
     return Table(["Arm", "Seed", "Engine", "Strict", "Lenient", "Same text", "Same strict score"], rows, caption)

@@ -77,8 +77,8 @@ def _run_faults(record: RunRecord) -> Iterator[str]:
     yield from _path_faults(record, manifest, history)
     for split in EVALUATED_SPLITS:
         golds = golds_of(manifest, split)
-        for event in history.of("evaluation"):
-            path = record.answers_file(split, event["epoch"])
+        for event in history.evaluations:
+            path = record.answers_of(split, event)
             yield from _guarded(path, answer_faults(path, golds, float(event["strict"][split])))
 
 
@@ -105,6 +105,10 @@ def _path_faults(record: RunRecord, manifest: Manifest, history: History) -> Ite
     epochs = manifest.epochs + 1 if manifest.status == "complete" else len(history.evaluated_epochs)
     if history.evaluated_epochs != list(range(epochs)):
         yield f"{record.folder / EVENTS} does not hold each epoch's evaluation once."
+    if (every := manifest.config["recipe"].get("eval_every")) and manifest.status == "complete":
+        due = {*range(0, last + 1, every), *(event["step"] for event in history.of("evaluation"))}
+        if [event["step"] for event in history.evaluations] != sorted(due):
+            yield f"{record.folder / EVENTS} does not hold an evaluation for every {every} steps."
 
 
 def _evaluation_faults(stored: StoredEvaluation, any_run: RunRecord) -> Iterator[str]:
@@ -112,4 +116,5 @@ def _evaluation_faults(stored: StoredEvaluation, any_run: RunRecord) -> Iterator
         yield f"{stored.answers_file} does not match its checksum in {stored.note_file.name}."
     note, manifest = stored.read_note(), any_run.read_manifest()
     golds = packaged_golds(note.task, "test", manifest.problems["test"]) if note.task else golds_of(manifest, "test")
+    golds = dict(list(golds.items())[: note.problems])
     yield from answer_faults(stored.answers_file, golds, samples=note.samples)

@@ -120,6 +120,7 @@ def _verify_folder(folder: Path, has_html: bool) -> Verification:
 def _compare_results(folder: Path, study: Study, stored: Summary, found: Verification, has_html: bool) -> None:
     found.runs = len(study.runs)
     found.answers = sum(len(scored.strict) for run in study.runs for scored in run.test + run.dev)
+    found.answers += sum(len(each.test.strict) + len(each.dev.strict) for run in study.runs for each in run.mid_epoch)
     found.faults += [
         f"{run.record.folder / MANIFEST}: the protocol has changed since this run, and this klrepro does not have "
         f"its own, which is that of commit {run.manifest.commit or 'unknown'}."

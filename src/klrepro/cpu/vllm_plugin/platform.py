@@ -23,6 +23,10 @@ class TorchCpuPlatform(CpuPlatform):
     def get_attn_backend_cls(cls, *args: Any, **kwargs: Any) -> str:
         return f"{__package__}.attention.PagedBackend"
 
+    @classmethod
+    def get_punica_wrapper(cls) -> str:
+        return f"{__package__}.lora.LoraProducts"
+
     def is_sleep_mode_available(self) -> bool:
         return True
 

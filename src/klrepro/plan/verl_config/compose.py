@@ -11,9 +11,11 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from klrepro.plan.verl_config.keys import check_key, has_verl, verl_folder
+from klrepro.plan.verl_config.lora import following_from_lora
 from klrepro.plan.verl_config.speed import offload_settings, pass_settings
 from klrepro.plan.verl_config.translate import (
     ACTOR,
+    MODELS,
     REFERENCE,
     ROLLOUT,
     Settings,
@@ -75,8 +77,8 @@ def compose_verl_config(
         sequences = config.data.train_batch_size * config.actor_rollout_ref.rollout.n
         following = length_dependent(recipe, steps_per_epoch, steps, sequences)
         lengths = {f"data.{key}": config.data[key] for key in ("max_prompt_length", "max_response_length")}
-        following |= pass_settings(recipe, lengths)
-        apply_settings(config, {key: value for key, value in following.items() if key not in overridden})
+        following |= pass_settings(recipe, lengths) | following_from_lora(_lora_settings(config))
+        apply_settings(config, {key: value for key, value in following.items() if key.lstrip("+") not in overridden})
         if recipe.hardware.device == "cuda":
             kept = offload_settings(recipe, dict(flatten(_resolved(config))))
             apply_settings(config, {key: value for key, value in kept.items() if key not in overridden})
@@ -106,6 +108,12 @@ def run_length(recipe: Recipe, verl: Any) -> tuple[int, int]:
 def apply_settings(config: DictConfig, settings: Settings) -> None:
     for key, value in settings.items():
         OmegaConf.update(config, key.removeprefix("+"), value, merge=False, force_add=key.startswith("+"))
+
+
+def _lora_settings(config: DictConfig) -> Settings:
+    """Resolving the whole config for these few would take a tenth of a second."""
+    keys = (f"{model}.{key}" for model in MODELS for key in ("lora_rank", "lora.merge"))
+    return {key: OmegaConf.select(config, key) for key in keys}
 
 
 def _resolved(config: DictConfig) -> VerlConfig:

@@ -32,7 +32,7 @@ Settings = dict[str, Any]
 
 def translate(recipe: Recipe, seed: int) -> Settings:
     device = _on_gpus if recipe.hardware.device == "cuda" else _on_cpu
-    parts = (_batches, _algorithm, _engine, _plug_ins, _reward, _rollout, _precision, _helpers, device)
+    parts = (_batches, _algorithm, _engine, _new_weights, _plug_ins, _reward, _rollout, _precision, _helpers, device)
     return {key: value for part in parts for key, value in part(recipe).items()} | _seeds(recipe, seed)
 
 
@@ -176,13 +176,24 @@ def _engine(recipe: Recipe) -> Settings:
     return settings
 
 
+def _new_weights(recipe: Recipe) -> Settings:
+    """The adapters and the value head."""
+    settings: Settings = {}
+    if recipe.lora.rank:
+        for model in MODELS:
+            settings |= {f"{model}.lora_rank": recipe.lora.rank, f"{model}.lora_alpha": recipe.lora.alpha}
+    if recipe.critic.head_std:  # the head is all that transformers has to initialise
+        settings["+critic.model.override_config.initializer_range"] = recipe.critic.head_std
+    return settings
+
+
 def _seeds(recipe: Recipe, seed: int) -> Settings:
     return {
         "data.seed": seed,
         f"{ROLLOUT}.seed": seed * _ROLLOUT_SEED_SPACING,
         f"{ACTOR}.data_loader_seed": seed,
         "critic.data_loader_seed": seed,
-        **{f"{engine}.seed": seed for engine in engines(recipe)},  # the critic's seeds its new head
+        **{f"{engine}.seed": seed for engine in engines(recipe)},  # these seed the adapters and the value head
     }
 
 

@@ -35,10 +35,12 @@ def drive(folder: Path) -> None:
     if config.klrepro.trains and step != config.klrepro.steps:
         raise KlreproError(f"verl returned before the last step: its newest checkpoint is of step {step}.")
     write_atomically(folder / STAGE_FILE, "export")
-    from klrepro.train.runtime.export import export_actor
+    from klrepro.train.runtime.export import StartingModel, export_actor
 
     engine, stop_ids = config.actor_rollout_ref.actor.strategy, list(config.klrepro.stop_token_ids)
-    finite = export_actor(scratch.checkpoint(step) / "actor", scratch.export, engine, stop_ids, config.klrepro.dtype)
+    shards = scratch.checkpoint(step) / "actor"
+    start = StartingModel(folder / "model", record.read_manifest().model.name)
+    finite = export_actor(shards, scratch.export, engine, stop_ids, config.klrepro.dtype, start)
     record.append_event(step, "export", finite=finite)
 
 

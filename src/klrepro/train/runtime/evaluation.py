@@ -6,7 +6,8 @@ from typing import Any
 
 import transfer_queue as tq
 
-from klrepro.record.answers import Answer, check_answers
+from klrepro.record.answers import Answer, check_answers, write_answers
+from klrepro.record.history import MID_EPOCH_EVALUATION, Line
 from klrepro.record.store import RunRecord
 from klrepro.tasks.problems import EVALUATED_SPLITS, read_splits
 from klrepro.tasks.strict import strict_score
@@ -28,11 +29,17 @@ class EvaluationRecorder:
             output = self._tokenizer.decode(token_ids, skip_special_tokens=True)  # the text that the reward saw
             self._answers[split].append(Answer(info["id"], reward["ground_truth"], output, extra["finish_reason"]))
 
-    def finish(self, step: int, epoch: int) -> None:
+    def finish(self, step: int, epoch: int | None) -> None:
+        """`epoch` is None for an evaluation within one."""
+        event: Line
+        if epoch is None:
+            event, when = {"step": step, "event": MID_EPOCH_EVALUATION}, f"step {step}"
+        else:
+            event, when = {"step": step, "event": "evaluation", "epoch": epoch}, f"epoch {epoch}"
         accuracy = {}
         for split, expected_ids in self._expected_ids.items():
             answers = self._answers.pop(split, [])
-            check_answers(answers, expected_ids, f"{split} at epoch {epoch}")
-            self._record.write_answers(split, epoch, answers)
+            check_answers(answers, expected_ids, f"{split} at {when}")
+            write_answers(self._record.answers_of(split, event), answers)
             accuracy[split] = sum(strict_score(answer.output, answer.gold) for answer in answers) / len(answers)
-        self._record.append_event(step, "evaluation", epoch=epoch, strict=accuracy)
+        self._record.append_event(**event, strict=accuracy)

@@ -13,6 +13,7 @@ from verl.trainer.ppo.v1.trainer_sync import PPOTrainerSync
 from verl.utils.debug import marked_timer
 
 from klrepro.machine.gpu_usage import GpuSampler
+from klrepro.plan.evaluation_schedule import EvaluationSchedule
 from klrepro.plan.runs import epoch_of
 from klrepro.plan.save_schedule import SaveSchedule
 from klrepro.protocol.health import limits_on
@@ -26,7 +27,7 @@ from klrepro.train.runtime.batch_metrics import batch_metrics
 from klrepro.train.runtime.columns import columns_by_pass
 from klrepro.train.runtime.evaluation import EvaluationRecorder
 from klrepro.train.runtime.journal import Journal
-from klrepro.train.runtime.verl_private import EarlyMetrics, NarrowPasses, WorkerChoice
+from klrepro.train.runtime.verl_private import CriticWithAdapter, EarlyMetrics, NarrowPasses, WorkerChoice
 from klrepro.train.runtime.workers import ResumableActor, SeededCritic
 from klrepro.train.supervisor.handover import STALENESS, handover_limits
 from klrepro.train.supervisor.launch import STAGE_FILE
@@ -47,7 +48,7 @@ class Paused(Exception):
     """verl's loop has no other way out between two steps."""
 
 
-class RecordingTrainer(WorkerChoice, EarlyMetrics, NarrowPasses, PPOTrainerSync):
+class RecordingTrainer(WorkerChoice, EarlyMetrics, NarrowPasses, CriticWithAdapter, PPOTrainerSync):
     def __init__(self, config: DictConfig) -> None:
         super().__init__(config=config)
         ours = config.klrepro
@@ -60,6 +61,7 @@ class RecordingTrainer(WorkerChoice, EarlyMetrics, NarrowPasses, PPOTrainerSync)
         )
         self.journal = Journal(self.record, self.scratch, Guard(**ours.guard), limits, warmup, handover)
         self.saves = SaveSchedule(**ours.save_schedule)
+        self.evaluation_schedule = EvaluationSchedule(**ours.evaluation_schedule)
         self.gpus, self.columns = GpuSampler(ours.gpus), columns_by_pass(config)
         self.phase: Phase | None = None
         self.stage: str | None = "start"
@@ -115,8 +117,9 @@ class RecordingTrainer(WorkerChoice, EarlyMetrics, NarrowPasses, PPOTrainerSync)
         self.stage = "save"
         timings = {f"timing_s/{name}": seconds for name, seconds in timing_raw.items()}
         self.journal.review(self.global_steps, metrics | timings, self._line_so_far)
-        # verl reads this right after the step. It saves the last step at any frequency above 0.
+        # verl reads these right after the step. It saves and evaluates the last step at any frequency above 0.
         self.config.trainer.save_freq = 1 if self._is_save_due() else self.saves.steps
+        self.config.trainer.test_freq = 1 if self.evaluation_schedule.is_due(self.global_steps) else self.saves.steps
         return self.batch
 
     def on_step_end(self) -> None:
@@ -128,7 +131,8 @@ class RecordingTrainer(WorkerChoice, EarlyMetrics, NarrowPasses, PPOTrainerSync)
         super().on_step_end()
 
     def on_validate_end(self) -> None:
-        self.evaluations.finish(self.global_steps, epoch_of(self.global_steps, self.steps_per_epoch))
+        step, schedule = self.global_steps, self.evaluation_schedule
+        self.evaluations.finish(step, epoch_of(step, self.steps_per_epoch) if schedule.ends_an_epoch(step) else None)
 
     def log(self, data: Line, step: int) -> None:
         self.record.write_step(step, data | {"kl/phase": self.phase})

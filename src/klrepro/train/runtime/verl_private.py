@@ -14,6 +14,11 @@ def set_server(replica: Any, handle: Any, address: str) -> None:
     replica._server_handle, replica._server_address = handle, address
 
 
+def set_adapter_builder(engine: Any, build: Callable[[Any], Any]) -> None:
+    """Under LoRA, `build` is given the loaded model, and returns it with its adapter."""
+    engine._build_lora_module = build
+
+
 class WorkerChoice:
     """For a trainer: `choose_workers` runs once verl has mapped its roles to worker classes."""
 
@@ -58,6 +63,14 @@ class NarrowPasses:
         return batch
 
 
+class CriticWithAdapter:
+    """For a trainer. verl leaves its request for the reference, "no adapter", on the batch, and the critic obeys it."""
+
+    def _compute_values(self, batch: Any, metrics: dict[str, Any]) -> Any:
+        batch.extra_info.pop("no_lora_adapter", None)
+        return super()._compute_values(batch, metrics)  # type: ignore[misc]
+
+
 class Polling:
     """For a replay buffer: `while_waiting` runs each time that it finds its batch not yet ready."""
 
@@ -95,6 +108,16 @@ class ModuleLoading:
 
     def _build_module(self) -> Any:
         return self.load_module()
+
+
+class BeforeSharding:
+    """For an FSDP engine: `prepare_module` sees the model once it has its adapter, if any."""
+
+    prepare_module: Callable[[Any], None]
+
+    def _build_fsdp_module(self, module: Any) -> Any:
+        self.prepare_module(module)
+        return super()._build_fsdp_module(module)  # type: ignore[misc]
 
 
 class NoReferenceOffload:

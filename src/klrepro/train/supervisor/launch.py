@@ -33,6 +33,13 @@ CAUSE_FILE = "cause.txt"
 STAGE_FILE = "stage.txt"
 REWARD_FILE = "reward.txt"  # not in the config, where OmegaConf would read a ${ in a path
 FOLDER_PREFIX = "klr-"
+ALLOCATOR_VARIABLES = {
+    # Or glibc gives the activations' memory back after every pass, and the next one faults it in again.
+    "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
+    "MALLOC_TRIM_THRESHOLD_": str(256 * 2**20),
+    "MALLOC_TOP_PAD_": str(64 * 2**20),
+    "THP_MEM_ALLOC_ENABLE": "1",  # torch asks for huge pages for large tensors, which then take far fewer faults
+}
 
 # Ray's sockets go below this folder, and a socket's path may have only 107 bytes.
 _USABLE_TEMPORARY_FOLDER = re.compile(r"[\w/.-]{1,22}", re.ASCII)
@@ -83,6 +90,7 @@ def launch_config(
         "format_score": run.recipe.format_score,
         "dtype": run.recipe.dtype,
         "save_schedule": asdict(run.save_schedule),
+        "evaluation_schedule": asdict(run.evaluation_schedule),
         "save_seconds": attempt.save_seconds,
         "pause_after": attempt.pause_after,
     }
@@ -166,10 +174,7 @@ def _cpu_variables() -> dict[str, str]:
         "VERL_DISABLE_FLASH_ATTN_CE": "1",  # where flash-attn is installed, verl would call its GPU kernel
         "TQ_NUM_THREADS": "1",
         "TOKENIZERS_PARALLELISM": "false",
-        # Or glibc gives the activations' memory back after every pass, and the next one faults it in again.
-        "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
-        "MALLOC_TRIM_THRESHOLD_": str(256 * 2**20),
-        "MALLOC_TOP_PAD_": str(64 * 2**20),
+        **ALLOCATOR_VARIABLES,
     }
 
 

@@ -25,11 +25,12 @@ class Progress:
     ) -> None:
         self._explain_start = explain_start
         self._label, self._run, self._record, self._on_step = label, run, record, on_step
-        self._next_step = attempt.step + (not attempt.evaluates_first) if attempt.trains else run.steps + 1
+        is_new = attempt.evaluates_first or attempt.step == 0  # the start may have been copied from another run
+        self._next_step = attempt.step + (not is_new) if attempt.trains else run.steps + 1
 
     def new_lines(self) -> Iterator[str]:
         steps, history = self._record.steps(), self._record.history()
-        evaluations, breach = history.of("evaluation"), history.unanswered_breach
+        evaluations, breach = history.evaluations, history.unanswered_breach
         while self._next_step <= len(steps):
             step = self._next_step
             so_far = [evaluation for evaluation in evaluations if evaluation["step"] <= step]
@@ -68,15 +69,16 @@ class Progress:
         if steps:
             parts += [
                 f"KL {float(steps[-1][REFERENCE_KL]):.4f}",
-                f"{duration(self._seconds_left(steps, evaluation['epoch']))} left",
+                f"{duration(self._seconds_left(steps))} left",
             ]
         return "  ".join(parts)
 
-    def _seconds_left(self, steps: list[Line], epochs_done: int) -> float:
+    def _seconds_left(self, steps: list[Line]) -> float:
         a_step, a_save = _step_seconds(steps), fmean(series(steps, SAVE_SECONDS) or [0])
         saving = a_save * sum(step > len(steps) for step in self._run.save_schedule.foreseen(a_save, a_step))
         an_evaluation = fmean([line["timing_s/testing"] for line in steps if "timing_s/testing" in line] or [0])
-        return a_step * (self._run.steps - len(steps)) + an_evaluation * (self._run.epochs - epochs_done) + saving
+        evaluating = an_evaluation * self._run.evaluation_schedule.count_after(len(steps))
+        return a_step * (self._run.steps - len(steps)) + evaluating + saving
 
 
 def _step_seconds(steps: list[Line]) -> float:

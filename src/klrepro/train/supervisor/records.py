@@ -7,6 +7,7 @@ from pathlib import Path
 
 from klrepro.machine.hardware import Machine
 from klrepro.models.prepare import PreparedModel
+from klrepro.plan.departures import report_notes
 from klrepro.plan.runs import Plan, Run, changed_since
 from klrepro.protocol.rules import protocol_hash
 from klrepro.record.golds import describe_golds
@@ -44,6 +45,7 @@ def new_manifest(plan: Plan, run: Run, model: PreparedModel, splits: Splits, mac
         config_hash=digest_of_value(run.config),
         changes=run.changes,
         settings=run.settings,
+        report=report_notes(plan, run),
         protocol_hash=protocol_hash(),
         scorer_version=SCORER_VERSION,
         versions=installed_versions(),

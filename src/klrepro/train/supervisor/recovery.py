@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from klrepro.plan.runs import Run, epoch_of
+from klrepro.plan.runs import Run
 from klrepro.plan.verl_config.translate import ACTOR, Settings, grpo_fallback
 from klrepro.recipe.schema import Kl
 from klrepro.record.history import History, Line
@@ -44,7 +44,7 @@ def next_attempt(run: Run, record: RunRecord, scratch: Scratch) -> Attempt | Non
     record.rewind(step)
     history = record.history()
     free_unused_checkpoints(history, scratch)
-    evaluates_first = run.evaluates_at(step) and epoch_of(step, run.steps_per_epoch) not in history.evaluated_epochs
+    evaluates_first = run.evaluates_at(step) and step not in [event["step"] for event in history.evaluations]
     kl = run.recipe.kl.model_copy(update={"schedule": "fixed"} if history.last("fallback") else {})
     return Attempt(step, settings, kl, evaluates_first, trains=evaluates_first or step < run.steps)
 

@@ -13,17 +13,18 @@ from klrepro.models.prepare import PreparedModel
 from klrepro.plan.prospects import what_the_start_decides
 from klrepro.plan.runs import Plan, Run, data_folder, epoch_of
 from klrepro.plan.timing import known_paces, measured_save_seconds
-from klrepro.record.answers import check_answers
+from klrepro.record.answers import check_answers, read_answers
 from klrepro.record.identity import started_as
 from klrepro.record.manifest import Manifest
 from klrepro.record.scores import Scored
 from klrepro.record.scratch import Scratch
-from klrepro.record.store import RunRecord
+from klrepro.record.store import RunRecord, list_records
 from klrepro.tasks.problems import EVALUATED_SPLITS, Splits, read_splits
 from klrepro.train.supervisor.attempts import Tell, see_through
 from klrepro.train.supervisor.launcher import Launcher
 from klrepro.train.supervisor.preflight import check_start
 from klrepro.train.supervisor.records import differences, new_manifest, open_record
+from klrepro.train.supervisor.shared_start import copy_start
 from klrepro.util.errors import KlreproError
 from klrepro.util.locks import locked
 from klrepro.util.paths import Folders
@@ -69,6 +70,8 @@ def supervise_run(
             _evaluate_start(run, record, model, splits, machine, scratch_parent / manifest.start_id, tell)
             tell(f"complete after {duration(close_record(record, manifest, run, splits, scratch).seconds or 0)}")
             return
+        if not record.history().events:
+            _share_start(record, manifest, scratch_parent, tell)
         tell(f"starting verl; its log is {scratch.log}")
         if changed := differences(manifest, fresh):
             tell(f"These differ from the run's start, which the record will say: {', '.join(changed)}.")
@@ -83,6 +86,13 @@ def supervise_run(
             raise type(error)(f"{label} failed. {error}\nThe log is {scratch.log}") from error
     export = f"; its actor is in {scratch.export}" if scratch.export.exists() and not is_smoke_test else ""
     tell(f"{manifest.status} after {duration(manifest.seconds or 0)}{export}")
+
+
+def _share_start(record: RunRecord, manifest: Manifest, scratch_parent: Path, tell: Tell) -> None:
+    """A run that was interrupted before its first step has left its record under scratch."""
+    set_aside = [RunRecord(folder) for folder in sorted(scratch_parent.glob("*/record"))]
+    if source := copy_start(record, manifest, [*list_records(record.folder.parents[1]), *set_aside]):
+        tell(f"the starting model's answers are copied from {source.arm} seed {source.seed}")
 
 
 def _evaluate_start(
@@ -116,8 +126,13 @@ def check_whole(record: RunRecord, run: Run, splits: Splits, last_step: int) -> 
     steps = [line["step"] for line in record.steps()]
     if steps != list(range(1, last_step + 1)):
         raise KlreproError(f"The record has {len(steps)} steps, and should have each of {last_step} once.")
-    epochs = [0, *(epoch_of(step, run.steps_per_epoch) for step in steps if run.evaluates_at(step))]
+    schedule = run.evaluation_schedule
     for split in EVALUATED_SPLITS:
-        for epoch in epochs:
-            answers = record.read_answers(split, epoch) if record.answers_file(split, epoch).exists() else []
-            check_answers(answers, [problem.id for problem in splits[split]], f"{split} at epoch {epoch}")
+        for step in filter(schedule.is_due, [0, *steps]):
+            if schedule.ends_an_epoch(step):
+                epoch = epoch_of(step, schedule.steps_per_epoch)
+                path, when = record.answers_file(split, epoch), f"epoch {epoch}"
+            else:
+                path, when = record.mid_epoch_answers_file(split, step), f"step {step}"
+            answers = read_answers(path) if path.exists() else []
+            check_answers(answers, [problem.id for problem in splits[split]], f"{split} at {when}")

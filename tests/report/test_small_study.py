@@ -1,0 +1,43 @@
+"""The sections that a study's file asks for."""
+
+from klrepro.analysis.study import analyse
+from klrepro.record.manifest import Departure, ReportNotes
+from klrepro.report.content import build_report
+from klrepro.report.render import write_reports
+from klrepro.verify.study import verify_study
+from records import write_record
+
+
+def says(text):
+    return lambda gold: (text.format(gold), "stop")
+
+
+RIGHT, UNMARKED, WRONG = says("#### {}"), says("It is {}."), says("<b>|x|</b>\n#### 9{}")
+
+
+def sections(folder):
+    return {section.title: section for section in build_report(analyse(folder), None).sections}
+
+
+def test_the_examples_are_the_first_of_each_kind_and_stay_text(tmp_path):
+    before = [RIGHT, UNMARKED, UNMARKED, WRONG, RIGHT, *[WRONG] * 5]
+    after = [RIGHT, RIGHT, RIGHT, RIGHT, WRONG, *[WRONG] * 5]
+    record = write_record(tmp_path, strict=(before, after), report=ReportNotes(examples=1))
+    (table,) = sections(tmp_path / "mini")["Answers before and after"].tables
+    ids = [answer.id for answer in record.read_answers("test", 0)]
+    assert [(row[0].partition("(")[2], row[1]) for row in table.rows] == [
+        ("2 of 10)", ids[1]),
+        ("1 of 10)", ids[3]),
+        ("1 of 10)", ids[4]),
+    ]
+    write_reports(tmp_path / "mini")
+    assert all("<b>|x|" not in (tmp_path / "mini" / name).read_text() for name in ("report.md", "report.html"))
+    assert verify_study(tmp_path / "mini").faults == []
+
+
+def test_a_departure_of_only_some_arms_names_them(tmp_path):
+    shared, own = Departure(key="epochs", there=20, here=1, why="Time."), Departure(key="a.b", there=1, here=2, why="")
+    for arm, departures in (("kl_ppo", [shared, own]), ("grpo", [shared])):
+        write_record(tmp_path, arm=arm, report=ReportNotes(departures_from="paper", departures=departures))
+    (table,) = sections(tmp_path / "mini")["Departures from paper"].tables
+    assert table.rows == [["epochs", "20", "1", "Time."], ["a.b", "1", "2 (kl_ppo)", ""]]
