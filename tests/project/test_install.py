@@ -62,8 +62,21 @@ def test_an_old_driver_is_refused_before_anything_is_installed(run):
 
 
 def test_a_failed_install_is_taken_up_again(run):
-    assert run("true", driver="580.1", FAILING="flash-attn").returncode == 1
-    assert run("true", driver="580.1").layers == ["flash-attn"]
+    assert run("true", driver="580.1", FAILING="vllm.txt").returncode == 1
+    assert run("true", driver="580.1").layers == ["vllm", "flash-attn"]
+
+
+def test_without_flash_attn_it_goes_on_says_so_once_and_leaves_no_other_build(run):
+    done = run("echo", "ready", driver="580.1", FAILING="flash-attn.txt")
+    assert (done.returncode, done.stdout, "will use SDPA" in done.stderr) == (0, "ready\n", True)
+    assert re.search(r"pip uninstall .* flash-attn\n", done.calls)
+    assert run("true", driver="580.1").calls == ""
+
+
+def test_flash_attn_is_pinned_by_address_and_checksum_to_our_torch():
+    text = (ROOT / "requirements/flash-attn.txt").read_text().replace("\\\n", "")
+    (line,) = [line for line in text.splitlines() if not line.startswith("#")]
+    assert re.fullmatch(r"flash-attn @ https://\S+-torch2\.11\.0/\S+-cp312-\S+\.whl +--hash=sha256:[0-9a-f]{64}", line)
 
 
 def test_a_config_file_is_checked_before_snakemake_starts(run, tmp_path):
