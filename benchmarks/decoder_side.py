@@ -10,7 +10,7 @@ from typing import Any
 
 
 async def sample(work: dict[str, Any]) -> dict[str, Any]:
-    from klrepro.cpu.server import GenerationServer
+    from klrepro.cpu.server import GenerationServer  # type: ignore[import-untyped]  # both sources have this path
 
     config = SimpleNamespace(seed=0, response_length=work["max_tokens"], max_num_seqs=1024, dtype=work["dtype"])
     server = GenerationServer(work["folder"], config)

@@ -16,7 +16,7 @@ claims:
 
 # A run tests a claim only with these settings, or with those that the claim's scope gives for its arm.
 recipe:
-  model.revision: main
+  model.revision: d149729398750b98c0af14eb82c78cfe92750796
   model.stop_tokens: ["<|endoftext|>", "<|im_end|>"]
   algorithm: ppo
   eval_only: false
@@ -93,6 +93,7 @@ harmless_changes:
   - verl.*use_dynamic_bsz
   - verl.*max_token_len_per_gpu
   - verl.*micro_batch_size_per_gpu
+  - verl.*.use_torch_compile
   - verl.*.use_fused_kernels
   - verl.*.fused_kernel_options.impl_backend
   - verl.*.tensor_model_parallel_size
@@ -109,8 +110,16 @@ collapse_rule: {share_of_best: 0.5, min_drop: 0.1}
 
 # The strict, zero-shot, greedy test score before training and after the last epoch. Both must hold.
 # With fewer than min_seeds any claim is inconclusive, unless this start fails, which no seed affects.
+# The loss is the same at any number of ranks, so any_gpus allows another number where a claim is not about time.
 accuracy:
-  scope: {study: paper, model: Qwen/Qwen2.5-7B, dataset: gsm8k, gpus: 8, min_seeds: 3, arms: {kl_ppo: {}}}
+  scope:
+    study: paper
+    model: Qwen/Qwen2.5-7B
+    dataset: gsm8k
+    gpus: 8
+    any_gpus: true
+    min_seeds: 3
+    arms: {kl_ppo: {}}
   start: 0.36
   end: 0.56
   tolerance: 0.05
@@ -128,6 +137,7 @@ origin_accuracy:
     min_seeds: 3
     arms:
       verl_baseline:
+        model.revision: 7ae557604adf67be50417f59c2c2f167def9a775
         epochs: 15
         batch_size: 256
         actor.mini_batch: 64
@@ -148,6 +158,7 @@ collapse:
     model: Qwen/Qwen2.5-7B
     dataset: gsm8k
     gpus: 8
+    any_gpus: true
     min_seeds: 10
     arms:
       kl_ppo: {guard.mode: observe}

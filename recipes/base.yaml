@@ -2,7 +2,7 @@
 # Each key is described in src/klrepro/recipe/schema.py.
 model:
   name: Qwen/Qwen2.5-7B
-  revision: main
+  revision: d149729398750b98c0af14eb82c78cfe92750796
   stop_tokens: ["<|endoftext|>", "<|im_end|>"]
 
 data:
@@ -94,6 +94,6 @@ hardware:
   ranks: 8
   nodes: 1
   gpu_memory_gb: 80
-  host_memory_gb: 360 # most of it pinned, for both optimizers and the reference
+  host_memory_gb: 400 # most of it pinned, for both optimizers and the reference
 
 verl: {}

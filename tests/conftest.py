@@ -19,7 +19,7 @@ gc.set_threshold(200_000)  # as in probes/sitecustomize.py
 # They take long to simulate, to install, or to load torch, a browser or W&B.
 NOT_QUICK = ("end_to_end/", "project/", "share/", "evaluate/", "generation/", "models/")
 NOT_QUICK += ("gpu_recipes", "verl_settings", "verl_table", "verdicts", "chances", "browser", "reference")
-NOT_QUICK += ("kl_gradients", "group_filter", "own_sampler", "test_export")
+NOT_QUICK += ("kl_gradients", "group_filter", "own_sampler", "test_export", "doctor/", "test_fit", "test_software")
 
 
 def pytest_itemcollected(item):
@@ -29,7 +29,7 @@ def pytest_itemcollected(item):
 
 
 # The longest files start first, so that neither of the two processes is left with a long one at the end.
-FIRST = ["fault_benchmark", "paper_ppo", "lora", "paper_grpo", "installed", "same_update", "released"]
+FIRST = ["fault_benchmark", "paper_ppo", "lora", "doctor", "paper_grpo", "installed", "same_update", "released"]
 FIRST += ["training", "snakemake", "manual", "reference", "chances", "beyond_greedy", "archive"]
 
 

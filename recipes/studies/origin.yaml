@@ -4,6 +4,7 @@ seeds: 3
 recipe:
   model:
     name: Qwen/Qwen2.5-0.5B-Instruct
+    revision: 7ae557604adf67be50417f59c2c2f167def9a775
   micro_batch: 8
   critic:
     max_tokens: 8192
@@ -13,4 +14,4 @@ recipe:
   hardware:
     ranks: 1
     gpu_memory_gb: 24
-    host_memory_gb: 32
+    host_memory_gb: 36

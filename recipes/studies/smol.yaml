@@ -13,7 +13,7 @@ recipe:
     max_prompt_tokens: 256
   epochs: 1
   batch_size: 8
-  micro_batch: 4
+  micro_batch: 2
   packing: false
   precision: fastest
   save_every: 1
@@ -26,7 +26,7 @@ recipe:
   critic:
     lr: 1.0e-4
     mini_batch: 2
-    max_tokens: 1280
+    max_tokens: 768
     head_std: 1.0e-6
   grpo:
     samples: 4

@@ -5,6 +5,7 @@ seeds: 1 # greedy answers have no seed
 recipe:
   rollout:
     tensor_parallel: 1
+    memory_share: 0.85 # no trainer shares the card
   running: {samples: 0, transfer: false} # no verdict needs them
   hardware:
     ranks: 1

@@ -67,7 +67,7 @@ def test_start_and_end_must_both_hold(tmp_path, start, end, verdict):
         ({"dataset": Source(name="gsm8k", revision="sha256:0")}, "not the protocol's"),
         ({"protocol_hash": "0"}, "a protocol that this klrepro does not have"),
         ({"settings": "epochs=2"}, "changed: epochs"),
-        ({"settings": "hardware.ranks=4", "changes": []}, "this ran on 4"),
+        ({"settings": "lora.rank=8", "changes": []}, "changed: lora.rank"),
         ({"status": "unfinished"}, "unfinished"),
     ],
 )
@@ -76,6 +76,20 @@ def test_the_right_numbers_from_another_experiment_do_not_pass_for_the_claim(tmp
     claim = claims_of(tmp_path)["accuracy"]
     assert (claim.verdict, reason in claim.reason) == ("not tested", True), claim
     assert changed == {"status": "unfinished"} or "56.0%" in claim.observed
+
+
+def test_fewer_gpus_test_the_claim_on_accuracy_and_the_verdict_says_so(tmp_path):
+    write_seeds(tmp_path, settings="hardware.ranks=4 rollout.memory_share=0.6")
+    claims = claims_of(tmp_path)
+    assert (claims["accuracy"].verdict, claims["health"].verdict) == ("reproduced", "not tested")
+    assert "It ran on 4 GPUs, where the post has 8." in claims["accuracy"].reason
+
+
+def test_a_run_on_fewer_gpus_under_an_earlier_protocol_is_still_judged_by_that(tmp_path):
+    earlier = "dc08e481d66361f642758dbf7479fbe0bdcdbce7b4c995701897667d46f4cbaf"
+    write_seeds(tmp_path, settings="hardware.ranks=4 model.revision=main", changes=[], protocol_hash=earlier)
+    claim = claims_of(tmp_path)["accuracy"]
+    assert (claim.verdict, "this ran on 4" in claim.reason) == ("not tested", True)
 
 
 def test_changes_that_leave_the_maths_alone_still_test_the_claim_and_are_named(tmp_path):

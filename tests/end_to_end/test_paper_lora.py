@@ -8,7 +8,7 @@ from klrepro.train.supervisor.handover import find_mismatch, handover_limits
 from paper_on_cpu import SETTINGS
 from workspace import Workspace
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.extended]
 
 
 @pytest.fixture(scope="module")

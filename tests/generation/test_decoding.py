@@ -46,7 +46,7 @@ def test_samples_follow_the_models_distribution(untrained_model):
 
 
 def rollouts(model_folder, prompts, seed, batch=256):
-    from klrepro.cpu.server import GenerationServer
+    from klrepro.decoder.server import GenerationServer
 
     server = GenerationServer(model_folder, SimpleNamespace(seed=seed, response_length=6, max_num_seqs=batch))
     sampling = {"temperature": 1.0, "top_k": -1, "top_p": 1.0, "stop_token_ids": []}
@@ -65,7 +65,7 @@ def test_the_seed_sets_the_rollouts_whatever_order_and_batches_they_come_in(mode
 
 
 def test_requests_with_turns_give_the_same_bits_however_they_arrive(model_folder):
-    from klrepro.cpu.server import GenerationServer
+    from klrepro.decoder.server import GenerationServer
 
     async def ask(server, place, delay):
         await asyncio.sleep(delay)

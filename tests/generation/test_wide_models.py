@@ -106,7 +106,7 @@ def test_packing_rounds_no_weight(stored, scale):
 
 
 def test_the_server_takes_no_more_rows_than_its_kv_cache_may_hold(folder, monkeypatch):
-    from klrepro.cpu import server
+    from klrepro.decoder import server
 
     sizes, a_row = [], 2 * 2 * (MIN_WIDTH // 2) * 4 * (6 + 4)
     monkeypatch.setattr(server, "MAX_DECODER_CACHE_BYTES", 3 * a_row)

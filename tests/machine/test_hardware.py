@@ -32,7 +32,8 @@ def test_the_largest_study_that_fits_is_chosen(has, study):
 
 def test_a_study_that_does_not_fit_is_refused_with_what_would():
     with pytest.raises(
-        InputError, match=r"(?s)needs 8 GPUs of 80 GB.* 2 x a card.*study=origin, study=start, study=pilot, study=mini"
+        InputError,
+        match=r"(?s)needs 8 GPUs of 80 GB.* 2 x a card.*fit=here.*study=one_gpu, study=origin, study=start, study=smol",
     ):
         choose_study("paper", {}, machine(2))
 
@@ -53,7 +54,7 @@ def test_a_smaller_machine_is_told_the_settings_that_fit_it(has, setting):
     ("study", "has", "at_once"),
     [
         ("origin", machine(8), 8),
-        ("origin", machine(8, memory_gb=100), 3),
+        ("origin", machine(8, memory_gb=110), 3),
         ("paper", machine(8), 1),
         ("paper", machine(16), 2),
         ("mini", machine(8), 1),

@@ -57,10 +57,13 @@ def first_run(study, settings=""):
         (f"+{ROLLOUT}.lr=1", f"Nothing in verl reads {ROLLOUT}.lr."),
         (f"{ROLLOUT}.max_model_len=100", "(100) is less than a prompt and its answer (1536)"),
         ("critic.max_tokens=1000", "(1000) is less than a prompt and its answer (1536)"),
-        ("hardware.ranks=4 hardware.gpu_memory_gb=40", "38.1 of weights, gradients and moments + 1.2 for a pass"),
+        (
+            "hardware.ranks=4 hardware.gpu_memory_gb=40",
+            "38.1 of weights, gradients and moments + 7.6 for AdamW's temporary",
+        ),
         ("verl.critic.fsdp.optimizer_offload=false rollout.memory_share=0.85", "= 85.2 GB. Lower rollout.memory_share"),
-        ("rollout.engine=torch", "runs only on the CPU"),
-        ("precision=float32", "runs only on the CPU"),
+        ("rollout.engine=torch", "rollout.tensor_parallel must be 1"),
+        ("rollout.engine=torch engine=megatron", "only to vLLM"),
         ("hardware.device=cpu", "rollout.tensor_parallel must be 1. Or set rollout.engine=vllm."),
         ("data.shots=1", "data.train and data.shots can add up to at most 7168"),
         ("format_score=1", "format_score: Input should be less than 1"),
@@ -164,7 +167,7 @@ def test_a_study_states_its_true_need_of_host_memory(study, pinned):
     run = first_run(study)
     terms = Footprint(run.recipe, run.verl, KNOWN_SHAPES[run.recipe.model.name]).host_terms
     assert round(sum(gb for name, gb in terms.items() if "pinned" in name)) == pinned
-    assert 0.95 < sum(terms.values()) / run.recipe.hardware.host_memory_gb <= 1
+    assert 0.85 < sum(terms.values()) / run.recipe.hardware.host_memory_gb <= 0.9  # Ray kills workers at 0.95
     assert run.verl["reward"]["num_workers"] == 0
 
 
@@ -175,6 +178,8 @@ def test_host_memory_and_shared_memory(monkeypatch):
         InputError, match=r"223\.\d pinned for what is offloaded \+ 5\d\.\d pinned for the reference .* has 128 GB"
     ):
         check_memory(footprint, Machine((), 64, 128))
+    with pytest.raises(InputError, match=r"has 360 GB\. Ray kills workers at 95%"):
+        check_memory(footprint, Machine((), 64, 360))
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=64 * 2**20))
     with pytest.raises(InputError, match=r"needs 8 GB of shared memory.*0.07 GB free.*--shm-size"):
         check_memory(footprint, Machine((), 64, 1000))

@@ -52,7 +52,9 @@ def test_memory_and_disk_count_only_what_is_trained():
     assert (full.checkpoint, adapted.checkpoint) == pytest.approx((183, 2 * 12 * 0.0807), rel=0.01)
     assert "pinned for the reference" in set(full.host_terms) - set(adapted.host_terms)
     one_card = "arms=grpo hardware.ranks=1 rollout.tensor_parallel=1 rollout.memory_share=0.45"
-    assert sum(footprint("paper", f"{one_card} lora.rank=32").generating.values()) == pytest.approx(69, abs=1)
+    assert sum(footprint("paper", f"{one_card} lora.rank=32").generating.values()) == pytest.approx(
+        0.45 * 80 + 2 * 7.616 + 12 * 0.0807 + 2, abs=0.1
+    )
     with pytest.raises(InputError, match="does not fit"):
         footprint("paper", one_card)
 

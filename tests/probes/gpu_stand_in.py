@@ -16,9 +16,13 @@ def note(**facts):
 
 
 @when_imported("klrepro.machine.prerequisites")
-def without_vllm(module):
-    module.require_software = lambda recipe: None
+def without_a_compiler(module):
     module.require_triton_toolchain = lambda: None
+
+
+@when_imported("klrepro.plan.software")
+def without_imports(module):
+    module.require_software = lambda recipe: None
 
 
 @when_imported("klrepro.train.supervisor.preflight")

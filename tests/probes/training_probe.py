@@ -116,7 +116,7 @@ def withhold_weights(sender_class):
         sender_class.update_weights = send_others
 
 
-when_imported("klrepro.cpu.rollout")(lambda module: withhold_weights(module.WeightSender))
+when_imported("klrepro.decoder.rollout")(lambda module: withhold_weights(module.WeightSender))
 when_imported("verl.workers.rollout.vllm_rollout.vllm_rollout")(lambda module: withhold_weights(module.ServerAdapter))
 
 

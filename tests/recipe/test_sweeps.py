@@ -1,8 +1,8 @@
 import pytest
 
-from klrepro.machine.prerequisites import require_software
 from klrepro.plan.choice import without_missing_engines
 from klrepro.plan.runs import make_plan
+from klrepro.plan.software import require_software
 from klrepro.recipe.kl_schedule import phase_at
 from klrepro.util.errors import InputError
 

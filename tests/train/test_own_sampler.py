@@ -16,5 +16,5 @@ def test_a_users_own_sampler_keeps_verls_agent_loops(monkeypatch, sampler, manag
     monkeypatch.setattr(batch_rollouts, "BatchRollouts", lambda *_: "batches")
     monkeypatch.setattr(ordering.OrderedRollouts, "create", lambda **_: "agent loops")
     config, trainer = mock.Mock(), mock.Mock(replay_buffer=object.__new__(sampler))
-    config.klrepro.batches_rollouts = True
+    trainer.settings.batches_rollouts = True
     assert runner._rollouts(config, trainer) == manager

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from itertools import pairwise
 from types import SimpleNamespace
 
 import pytest
@@ -16,14 +17,15 @@ from records import planned
 
 
 @given(st.integers(1, 200), st.integers(1, 10), st.floats(0.01, 3000), st.floats(0.1, 300))
-def test_saves_take_a_tenth_at_most_unless_the_last_alone_takes_more(steps, every, cost, step_seconds):
+def test_saves_take_a_tenth_at_most_but_for_the_one_midway_and_the_last(steps, every, cost, step_seconds):
     saved = SaveSchedule(steps, every, 0.1).foreseen(cost, step_seconds)
+    assert max(later - earlier for earlier, later in pairwise([0, *saved])) <= steps / 2 + every
     assert saved[-1] == steps and all(step % every == 0 for step in saved[:-1])
-    assert len(saved) == 1 or len(saved) * cost <= 0.1 * (len(saved) * cost + steps * step_seconds) * (1 + 1e-9)
+    assert len(saved) <= 2 or (len(saved) - 1) * cost <= 0.1 * (len(saved) * cost + steps * step_seconds)
 
 
 @pytest.mark.parametrize(
-    ("cost", "saved"), [(20, list(range(7, 141, 7))), (134, [35, 70, 98, 140]), (2396, [140])], ids=str
+    ("cost", "saved"), [(20, list(range(7, 141, 7))), (134, [35, 70, 98, 140]), (2396, [70, 140])], ids=str
 )
 def test_papers_saves_follow_their_cost(cost, saved):
     assert planned("paper", "kl_ppo", "").runs[0].save_schedule.foreseen(cost, 38) == saved

@@ -61,6 +61,11 @@ def test_an_engine_adds_its_adapter_through_the_hook():
     assert "module = self._build_lora_module(module)" in inspect.getsource(FSDPEngine._build_model_optimizer)
 
 
+def test_an_engine_looks_up_the_critics_loader_when_it_builds_the_module():
+    source = inspect.getsource(FSDPEngine._build_module)
+    assert "from verl.utils.model import load_valuehead_model" in source
+
+
 def test_the_offload_is_decided_by_forward_only_which_is_then_restored():
     assert "module = self._build_fsdp_module(module)" in inspect.getsource(FSDPEngine._build_model_optimizer)
     assert re.search(r"forward_only:\s[^:]*CPUOffloadPolicy\(pin", inspect.getsource(FSDPEngine._build_fsdp_module))

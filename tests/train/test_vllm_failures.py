@@ -10,6 +10,7 @@ import pytest
 
 from klrepro.machine import prerequisites
 from klrepro.machine.processes import contained
+from klrepro.plan import software
 from klrepro.train.supervisor.failures import classify, lacks_kv_cache, with_vllms_cause
 from klrepro.train.supervisor.handover import PROBABILITY_GAP, ROLLOUT_KL, STALENESS, find_mismatch, handover_limits
 from klrepro.util.errors import InputError
@@ -90,14 +91,15 @@ def test_vllm_is_added_only_to_the_environment_of_run_and_only_when_needed(tmp_p
     monkeypatch.setattr(prerequisites, "WORKFLOW_ROOT", tmp_path)
     monkeypatch.setattr(sys, "prefix", str(tmp_path / (".venv" if is_runs else "conda")))
     monkeypatch.setattr(prerequisites, "_is_installed", lambda module: (tmp_path / "calls").exists())
-    prerequisites.require_software(planned("mini", "kl_ppo", "").recipe)
+    monkeypatch.setattr(software, "check_imports", lambda modules: None)
+    software.require_software(planned("mini", "kl_ppo", "").recipe)
     assert not (tmp_path / "calls").exists()
     if is_runs:
-        prerequisites.require_software(planned("pilot", "kl_ppo", "").recipe)
+        software.require_software(planned("pilot", "kl_ppo", "").recipe)
         assert (tmp_path / "calls").read_text() == "--with-vllm true\n"
     else:
         with pytest.raises(InputError, match=r"needs vllm\. Use \./run, or install requirements/vllm\.txt with"):
-            prerequisites.require_software(planned("pilot", "kl_ppo", "").recipe)
+            software.require_software(planned("pilot", "kl_ppo", "").recipe)
 
 
 def test_vllm_finds_the_cpu_plug_in_and_it_stays_off_unless_asked_for():

@@ -20,7 +20,6 @@ def test_the_start_of_another_model_is_measured_here_and_verifies(workspace, mod
 
 
 @pytest.mark.slow
-@pytest.mark.extended
 def test_vllm_measures_it_too_and_draws_samples_that_differ(workspace, model_folder):
     settings = f"{SETTINGS} rollout.engine=vllm running.baseline_shots=0 running.samples=2"
     outcome = workspace.reproduce("study=start", f"model={model_folder}", settings)

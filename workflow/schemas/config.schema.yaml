@@ -25,6 +25,9 @@ properties:
   set:
     type: [string, array, object]
     description: Changes to the recipe, as in set='epochs=2 actor.lr=1e-5'.
+  fit:
+    $ref: "#/$defs/name"
+    description: Choose settings that fit these cards, as in 4x80, or here for this machine's.
   gsm8k:
     $ref: "#/$defs/name"
     description: A folder with GSM8K's files, in place of the hub.

@@ -81,6 +81,11 @@ def _caveats(study: Study, scope: Scope) -> list[str]:
         for run in runs
         if run.training.rollbacks
     ]
+    if counts := sorted({len(run.manifest.hardware["gpus"]) for run in runs} - {scope.gpus}):
+        caveats.append(
+            f"It ran on {' and '.join(map(str, counts))} GPUs, where the post has {scope.gpus}. The protocol allows "
+            "that, since the loss is the same at any number of ranks."
+        )
     if allowed := harmless_among((key for run in runs for key in run.manifest.changes), study.protocol):
         caveats.append(f"Changed, as the protocol allows: {', '.join(sorted(allowed))}.")
     return caveats

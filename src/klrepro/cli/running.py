@@ -16,6 +16,10 @@ Assignments = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Change a setting. verl.<key> reaches verl's own. Repeatable."),
 ]
+Fit = Annotated[
+    str | None,
+    typer.Option(metavar="4x80|here", help="Choose settings that fit that many GPUs of that many GB, or this machine."),
+]
 Svamp = Annotated[Path | None, typer.Option(metavar="DIR", help="A folder with SVAMP.json, in place of a download.")]
 
 
@@ -26,18 +30,49 @@ def plan(
     results: Annotated[Path, typer.Option(help="Where to look for finished runs to estimate from.")] = Path("results"),
     scratch: Annotated[Path, typer.Option(help="Where to look for smoke tests.")] = Path("scratch"),
     as_json: Annotated[bool, typer.Option("--json", help="Print one object, with verl's whole config.")] = False,
+    fit: Fit = None,
 ) -> None:
     """Check a study's recipe, and show what it would run and cost. Works offline, on any machine."""
     from klrepro.machine.hardware import detect_machine
     from klrepro.plan.describe import plan_as_object, plan_as_text
     from klrepro.plan.estimate import estimate_cost
+    from klrepro.plan.fit import describe_fit, fit_study
     from klrepro.plan.runs import make_plan
     from klrepro.recipe.load import parse_settings
     from klrepro.util.paths import Folders
 
-    planned = make_plan(study, parse_settings(assignments or []))
-    estimate = estimate_cost(planned, detect_machine(), Folders(results, scratch))
-    print(json.dumps(plan_as_object(planned, estimate)) if as_json else plan_as_text(planned, estimate))
+    settings, machine = parse_settings(assignments or []), detect_machine()
+    found = None if fit is None else fit_study(study, settings, fit, machine)
+    planned = make_plan(study, settings | (found or {}))
+    estimate = estimate_cost(planned, machine, Folders(results, scratch))
+    if as_json:
+        print(json.dumps(plan_as_object(planned, estimate) | {"fit": found}))
+    else:
+        print(plan_as_text(planned, estimate) + ("" if found is None else f"\n\n{describe_fit(found)}"))
+
+
+@app.command()
+def doctor(
+    out: Annotated[Path, typer.Option(metavar="FILE", help="For a bug report.")] = Path("klrepro-doctor.json"),
+    as_json: AsJson = False,
+) -> None:
+    """Find out in a few minutes, with no download, whether this machine can run the studies."""
+    from dataclasses import asdict
+
+    from klrepro.doctor.command import diagnose
+    from klrepro.util.errors import InputError
+    from klrepro.util.files import write_json
+    from klrepro.util.paths import nearest_existing
+    from klrepro.util.terminal import printable, say
+
+    place = nearest_existing(out.absolute().parent)
+    if out.is_dir() or not (place.is_dir() and os.access(place, os.W_OK)):
+        raise InputError(f"The report cannot be written to {out}. Name another file with --out.")
+    diagnosis = diagnose(say)
+    write_json(out, asdict(diagnosis))
+    about_the_file = f"For a bug report, attach {out}. It holds no path or host name."
+    print(json.dumps(asdict(diagnosis)) if as_json else printable(f"{diagnosis}\n{about_the_file}"))
+    raise typer.Exit(0 if diagnosis.ok else 1)
 
 
 @app.command()
@@ -65,6 +100,7 @@ def reproduce(
     project: Project = "klrepro",
     assignments: Assignments = None,
     svamp: Svamp = None,
+    fit: Fit = None,
 ) -> None:
     """Prepare the data, train every arm and write the report, in the current folder."""
     from klrepro.machine.prerequisites import require_training
@@ -74,7 +110,7 @@ def reproduce(
 
     require_training()
     texts = {"study": study, "base": base, "arms": arms, "model": model, "entity": entity, "project": project}
-    texts |= {"ray": ray}
+    texts |= {"ray": ray, "fit": fit}
     folders = {"gsm8k": gsm8k, "svamp": svamp, "scratch": scratch, "results": results}
     config: dict[str, Any] = {key: str(value) for key, value in (texts | folders).items() if value is not None}
     config |= {"set": assignments or [], "wandb": wandb}

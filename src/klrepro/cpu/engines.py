@@ -5,14 +5,14 @@ from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
-from transformers import AutoModelForTokenClassification
 from verl.utils import torch_functional
 from verl.workers.engine import EngineRegistry
-from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead, FSDPEngineWithValueHead
+from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead
 
 from klrepro.cpu.frozen_base import map_frozen_weights
 from klrepro.generation.shared_prefixes import share_prefixes
-from klrepro.train.runtime.verl_private import BeforeSharding, ModuleLoading, NoReferenceOffload
+from klrepro.train.runtime.value_model import AnyAttentionValueEngine
+from klrepro.train.runtime.verl_private import BeforeSharding, NoReferenceOffload
 
 # GPUs have flash-attn's kernel for this. Of verl's two stand-ins, the default one loops over every token in Python.
 torch_functional.logprobs_from_logits_v2 = torch_functional.logprobs_from_logits_naive
@@ -62,11 +62,5 @@ class CpuPolicyEngine(_Stationary, _LocalAdam, _Tuned, NoReferenceOffload, FSDPE
 
 
 @EngineRegistry.register(model_type="value_model", backend="fsdp2", device="cpu")
-class CpuValueEngine(_Stationary, _LocalAdam, _Tuned, ModuleLoading, FSDPEngineWithValueHead):
-    def load_module(self) -> Any:
-        """The model that verl would build, but for flash attention, which its loader insists on."""
-        config = self.model_config.hf_config
-        config.num_labels, config.classifier_dropout = 1, 0.0
-        return AutoModelForTokenClassification.from_pretrained(
-            self.model_config.local_path, config=config, dtype=torch.float32
-        )
+class CpuValueEngine(_Stationary, _LocalAdam, _Tuned, AnyAttentionValueEngine):
+    pass

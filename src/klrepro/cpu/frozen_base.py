@@ -11,10 +11,12 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 
+from klrepro.models.files import weight_files
+
 
 def map_frozen_weights(model: Any, folder: Path) -> None:
     """`model` has an adapter inside it. A layer that the files name otherwise stays as it is."""
-    stored = {name: weight for path in folder.glob("*.safetensors") for name, weight in load_file(path).items()}
+    stored = {name: weight for path in weight_files(folder) for name, weight in load_file(path).items()}
     for name, layer in list(model.named_modules()):
         if name.endswith(".base_layer") and type(layer) is torch.nn.Linear:
             weight = stored.get(name.removesuffix("base_layer") + "weight")

@@ -10,6 +10,8 @@ import torch
 from verl.plugin.platform.platform_base import PlatformBase
 from verl.plugin.platform.platform_manager import PlatformRegistry
 
+from klrepro.machine.heap import release_free_memory
+
 
 class CpuDevice:
     """The part of `torch.cuda` that verl calls. Memory figures are those of the process."""
@@ -24,7 +26,8 @@ class CpuDevice:
         return "CPU"
 
     def empty_cache(self) -> None:
-        """There is no caching allocator."""
+        """verl calls it before each hand-over, so the rollouts get what the passes had."""
+        release_free_memory()
 
     def memory_allocated(self) -> int:
         return psutil.Process().memory_info().rss

@@ -1,7 +1,6 @@
 """Registers the CPU plug-ins. verl imports this at the end of its own import, in every process."""
 
 import os
-from typing import Any
 
 from verl.plugin.platform import set_platform
 
@@ -11,20 +10,9 @@ from klrepro.cpu.platform import CpuPlatform
 set_platform(CpuPlatform())
 
 
-def _replica_class() -> Any:
-    from klrepro.cpu.rollout import CpuReplica
-
-    return CpuReplica
-
-
 def _register_rollout() -> None:
-    from verl.workers.rollout.replica import RolloutReplicaRegistry
-
-    from klrepro.plan.verl_config.translate import CPU_ROLLOUT
-    from klrepro.train.runtime.verl_private import register_rollout
-
-    RolloutReplicaRegistry.register(CPU_ROLLOUT, _replica_class)
-    register_rollout(CPU_ROLLOUT, "klrepro.cpu.rollout.WeightSender")
+    """So that this one module is all that plain verl needs on a CPU."""
+    import klrepro.decoder.plugin  # noqa: F401
 
 
 def _prepare_training_worker() -> None:

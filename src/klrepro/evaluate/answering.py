@@ -2,6 +2,7 @@
 
 import json
 import multiprocessing
+import os
 import sys
 import time
 from collections import Counter, defaultdict
@@ -53,10 +54,14 @@ class Evaluation:
     temperature: float = 0.0
     task: str | None = None
     """A digest of what makes the prompts, unless they are a packaged task's with verl's prompt."""
+    decoder_on_gpu: bool = False
+    memory_share: float | None = None
+    """vLLM's, of a GPU. By default nearly all that is free."""
 
     @property
     def engine(self) -> str:
-        return VllmEngine.name if self.gpu or self.vllm_on_cpu else TransformersEngine.name
+        with_vllm = not self.decoder_on_gpu if self.gpu else self.vllm_on_cpu
+        return VllmEngine.name if with_vllm else TransformersEngine.name
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -117,6 +122,8 @@ def _generate(
     gpu, with_vllm = evaluation.gpu.index if evaluation.gpu else None, evaluation.engine == VllmEngine.name
     if with_vllm:
         set_vllm_environment(gpu)  # before transformers is imported
+    elif gpu:
+        os.environ.update(CUDA_DEVICE_ORDER="PCI_BUS_ID", CUDA_VISIBLE_DEVICES=gpu)
     tokenizer = load_tokenizer(folder, needs_chat_template=False)
     stop_ids = stop_token_ids(folder, tokenizer, evaluation.stop_tokens)
     prompts = {problem.id: prompt_tokens(tokenizer, problem, evaluation.examples) for problem in dict(left)}
@@ -128,9 +135,9 @@ def _generate(
         )
     report(f"{len(prompts):,} of {len(evaluation.problems):,} problems to answer, with {evaluation.engine}.")
     engine = (
-        VllmEngine(folder, limit, stop_ids, longest, gpu, evaluation.dtype)
+        VllmEngine(folder, limit, stop_ids, longest, gpu, evaluation.dtype, evaluation.memory_share)
         if with_vllm
-        else TransformersEngine(folder, limit, stop_ids, evaluation.dtype)
+        else TransformersEngine(folder, limit, stop_ids, evaluation.dtype, "cuda" if gpu else "cpu")
     )
 
     left = sorted(left, key=lambda each: len(prompts[each[0].id]))  # a batch is padded to its longest prompt

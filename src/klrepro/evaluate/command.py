@@ -8,22 +8,20 @@ from typing import Any
 from klrepro.evaluate.answering import Evaluation, answer_in_a_new_process, answer_problems, context_length
 from klrepro.evaluate.task_request import TaskRequest
 from klrepro.generation.engines import VllmEngine
-from klrepro.machine.hardware import HOW_TO_STAY_ON_THE_CPU, detect_machine
+from klrepro.machine.hardware import ANY_GPU, HOW_TO_STAY_ON_THE_CPU, detect_machine
 from klrepro.machine.leases import lease_any
 from klrepro.machine.prerequisites import require_training, require_triton_toolchain, require_vllm
 from klrepro.models.prepare import prepare_model
 from klrepro.protocol.rules import load_protocol
 from klrepro.protocol.sampled import SampledScores
 from klrepro.recipe.load import RECIPES
-from klrepro.recipe.schema import MINI_MODEL, Hardware, Model, RolloutEngine
+from klrepro.recipe.schema import MINI_MODEL, Model, RolloutEngine
 from klrepro.record.scores import SCORES
 from klrepro.tasks.sampling import shown_passes
 from klrepro.util.errors import InputError
 from klrepro.util.numbers import percent, points
 from klrepro.util.terminal import say, table
 from klrepro.util.yaml_text import read_yaml
-
-_ONE_GPU = Hardware(device="cuda", ranks=1, nodes=1, gpu_memory_gb=0, host_memory_gb=0)
 
 
 def evaluate_model(
@@ -57,7 +55,7 @@ def evaluate_model(
     data = data or ("generated" if name == MINI_MODEL else "gsm8k")
     request = TaskRequest(data, split, limit, shots, gsm8k, svamp, question_column, answer_column)
     askings, machine = request.under(prompts), detect_machine()
-    gpus = [] if engine == "torch" else machine.able_gpus(_ONE_GPU)
+    gpus = [] if engine == "torch" else machine.able_gpus(ANY_GPU)
     if machine.gpu_fault and not gpus and engine != "torch":
         raise InputError(f"{machine.gpu_fault} {HOW_TO_STAY_ON_THE_CPU}")
     if gpus or engine == "vllm":

@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 
 from klrepro.evaluate.answering import Evaluation, TooLongError, answer_in_a_new_process, answer_problems
+from klrepro.generation.backends import backend_of
 from klrepro.generation.engines import VllmEngine
 from klrepro.machine.hardware import Gpu, detect_machine
 from klrepro.machine.leases import lease_any
@@ -147,6 +148,7 @@ def _transfer_problems(run: Run, folders: Folders) -> list[Problem]:
 def as_in_training(
     run: Run, model: PreparedModel, problems: Sequence[Problem], examples: Sequence[Problem], gpu: Gpu | None
 ) -> Evaluation:
+    with_vllm = backend_of(run.recipe).evaluation_engine == VllmEngine.name
     return Evaluation(
         model=model,
         problems=problems,
@@ -154,7 +156,10 @@ def as_in_training(
         max_tokens=run.verl["data"]["max_response_length"],
         stop_tokens=run.recipe.model.stop_tokens,
         gpu=gpu,
-        vllm_on_cpu=run.recipe.rollout_engine == "vllm" and not gpu,
+        vllm_on_cpu=with_vllm and not gpu,
+        decoder_on_gpu=not with_vllm,
+        # In a study that trains, the share is what the trainer leaves, and an evaluation has the card to itself.
+        memory_share=run.recipe.rollout.memory_share if run.recipe.eval_only else None,
         # A merged adapter would mostly round away in bfloat16.
         dtype="float32" if (model.folder / ADAPTER).is_dir() else run.recipe.dtype,
         task=data_folder(run.recipe.data).name if run.recipe.data.source or run.recipe.data.prompt != "verl" else None,
@@ -163,5 +168,6 @@ def as_in_training(
 
 def answer_in_study(evaluation: Evaluation, scratch: Path, tell: Callable[[str], None]) -> list[Answer]:
     progress = scratch / "evaluations" / f"{digest_of_value([evaluation.settings, evaluation.dtype])[:12]}.jsonl"
-    answer = answer_in_a_new_process if evaluation.engine == VllmEngine.name else answer_problems
+    holds_memory = evaluation.gpu or evaluation.engine == VllmEngine.name
+    answer = answer_in_a_new_process if holds_memory else answer_problems
     return answer(evaluation, progress, tell)

@@ -45,10 +45,7 @@ def decode(
     rows, cache = list(range(len(prompts))), preallocated_cache(model, width + sampling.max_tokens)
 
     for _ in range(sampling.max_tokens):
-        output = model(
-            tokens, attention_mask=mask, position_ids=positions, past_key_values=cache, use_cache=True, logits_to_keep=1
-        )
-        log_probs = _log_probs(output.logits[:, -1].float(), sampling)
+        log_probs = _log_probs(_next_logits(model, tokens, mask, positions, cache), sampling)
         if len(log_probs) < len(rows):  # only after the prompts, each of which was read once for all its samples
             copies = torch.tensor([distinct.index(tuple(prompt)) for prompt in prompts])
             cache.batch_select_indices(copies)
@@ -71,6 +68,15 @@ def decode(
         tokens, positions = chosen[going_on, None], positions[going_on, -1:] + 1
         mask = torch.nn.functional.pad(mask[going_on], (0, 1), value=1)
     return completions
+
+
+def _next_logits(
+    model: Any, tokens: torch.Tensor, mask: torch.Tensor, positions: torch.Tensor, cache: Any
+) -> torch.Tensor:
+    """Only the model and its cache are on its device. All else stays on the CPU."""
+    inputs = {"input_ids": tokens, "attention_mask": mask, "position_ids": positions}
+    inputs = {name: tensor.to(model.device) for name, tensor in inputs.items()}
+    return model(**inputs, past_key_values=cache, use_cache=True, logits_to_keep=1).logits[:, -1].float().cpu()
 
 
 def _with_fewest_moves(places: list[int]) -> list[int]:

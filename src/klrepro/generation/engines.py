@@ -1,4 +1,4 @@
-"""Generation: by vLLM, or on the CPU by our own decoder. Both return tokens, with the stop token last."""
+"""Generation: by vLLM, or by our own decoder. Both return tokens, with the stop token last."""
 
 import os
 import tempfile
@@ -25,6 +25,7 @@ _VLLM_ENVIRONMENT = {
     "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
     "GLOO_SOCKET_IFNAME": "lo",
 }
+_USUAL_SHARE, _SPARE_SHARE = 0.9, 0.02
 _ON_THE_CPU = {"gpu_memory_utilization": 0.6, "max_num_seqs": 64, "max_num_batched_tokens": 2048}
 
 
@@ -32,7 +33,9 @@ class TransformersEngine:
     name = "transformers"
     batch_size = 32
 
-    def __init__(self, folder: Path, max_tokens: int, stop_ids: Sequence[int], dtype: str | None = None) -> None:
+    def __init__(
+        self, folder: Path, max_tokens: int, stop_ids: Sequence[int], dtype: str | None = None, device: str = "cpu"
+    ) -> None:
         import transformers
 
         from klrepro.generation.decoding import Sampling
@@ -40,7 +43,7 @@ class TransformersEngine:
 
         transformers.logging.disable_progress_bar()
         try:
-            self._model = load_frozen(folder, dtype or "float32")
+            self._model = load_frozen(folder, dtype or "float32", device=device)
         except Exception as error:  # transformers raises whatever its parsers do
             raise InputError(f"Could not load the model in {folder} ({brief(error)})") from error
         self._sampling = Sampling(max_tokens, stop_ids)
@@ -64,6 +67,14 @@ def set_vllm_environment(gpu: str | None) -> None:
         os.environ.update(cpu_variables(detect_machine().memory_gb))
 
 
+def _share_of_the_card(wanted: float | None) -> float:
+    """vLLM refuses a share of the whole card that is not free, as on one that also drives a desktop."""
+    import torch
+
+    free, whole = torch.cuda.mem_get_info()
+    return min(wanted or _USUAL_SHARE, free / whole - _SPARE_SHARE)
+
+
 class VllmEngine:
     name = "vllm"
     batch_size = 512
@@ -76,6 +87,7 @@ class VllmEngine:
         longest_prompt: int,
         gpu: str | None,
         dtype: str | None = None,
+        memory_share: float | None = None,
     ) -> None:
         """Without a `gpu` it runs on the CPU. Either way the process stays vLLM's: it cannot be undone."""
         set_vllm_environment(gpu)
@@ -93,7 +105,7 @@ class VllmEngine:
                 max_model_len=longest_prompt + max_tokens,
                 generation_config="vllm",  # a repetition penalty in the model's own would change greedy answers
                 use_tqdm_on_load=False,
-                **({} if gpu else _ON_THE_CPU),
+                **({"gpu_memory_utilization": _share_of_the_card(memory_share)} if gpu else _ON_THE_CPU),
             )
         except Exception as error:  # vLLM raises whatever its loaders do
             raise KlreproError(f"vLLM could not start. {brief(error).replace(str(link), str(folder))}") from error

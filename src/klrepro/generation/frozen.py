@@ -1,4 +1,4 @@
-"""A model that only generates, with its weights laid out once for products with few rows.
+"""A model that only generates. On the CPU its weights are laid out once for few rows.
 
 A decoding step multiplies every weight by a few dozen rows. A plain product spends most of that time rearranging the
 weights, and does so again for the next token. Activations and the KV cache stay in float32, where attention is fastest.
@@ -13,24 +13,31 @@ from transformers import AutoModelForCausalLM
 
 from klrepro.generation.kv_cache import GROUPED_ATTENTION
 from klrepro.generation.shared_prefixes import MIN_WIDTH, share_prefixes
+from klrepro.machine.heap import release_free_memory
 
 _USUAL_ROWS = 32
 
 _Product = Callable[[torch.Tensor], torch.Tensor]
 
 
-def load_frozen(folder: Path | str, dtype: str, adapter_config: Mapping[str, Any] | None = None) -> Any:
+def load_frozen(
+    folder: Path | str, dtype: str, adapter_config: Mapping[str, Any] | None = None, device: str = "cpu"
+) -> Any:
     """`dtype` is that of the products. With PEFT's `adapter_config` it gets an adapter, whose weights can change."""
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype="auto", attn_implementation=GROUPED_ATTENTION)
+    stored = "auto" if device == "cpu" else getattr(torch, dtype)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=stored, attn_implementation=GROUPED_ATTENTION)
     if adapter_config:
         from peft import LoraConfig, inject_adapter_in_model
 
         inject_adapter_in_model(LoraConfig(**adapter_config), model)
+    if device != "cpu":
+        return model.to(device).eval()
     if model.config.hidden_size >= MIN_WIDTH:
         for name, layer in list(model.named_modules()):
             if type(layer) is torch.nn.Linear and ".lora_" not in name:
                 model.set_submodule(name, PackedLinear(layer, getattr(torch, dtype)))
     share_prefixes(model)
+    release_free_memory()  # of the weights as they were before packing
     return model.float().eval()
 
 

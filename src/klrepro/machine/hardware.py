@@ -11,6 +11,7 @@ from klrepro.machine.nvml import Gpu, find_gpus
 from klrepro.recipe.schema import Hardware
 
 HOW_TO_STAY_ON_THE_CPU = "To use the CPU, put CUDA_VISIBLE_DEVICES= before the command."
+ANY_GPU = Hardware(device="cuda", ranks=1, nodes=1, gpu_memory_gb=0, host_memory_gb=0)
 
 _MIN_COMPUTE_CAPABILITY = 8.0  # flash-attn 2 and bfloat16 need Ampere or newer
 _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))

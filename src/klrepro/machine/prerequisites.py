@@ -8,7 +8,6 @@ import sys
 import sysconfig
 from pathlib import Path
 
-from klrepro.recipe.schema import Recipe
 from klrepro.util.errors import HOW_TO_INSTALL_TRAINING, InputError
 from klrepro.util.paths import WORKFLOW_ROOT
 
@@ -27,18 +26,10 @@ def require_vllm(*others: str) -> None:
         subprocess.run([WORKFLOW_ROOT / "run", "--with-vllm", "true"], check=False)  # this environment is ./run's
         importlib.invalidate_caches()
     if missing := missing_modules("vllm", *others):
-        locks = "requirements/vllm.txt" + " and then requirements/flash-attn.txt" * bool(others)
         raise InputError(
-            f"This needs {missing}. Use ./run, or install {locks} with pip's --no-deps. "
-            "On the CPU, the engine torch needs no more than is installed."
+            f"This needs {missing}. Use ./run, or install requirements/vllm.txt with pip's --no-deps. "
+            "The engine torch needs no more than is installed."
         )
-
-
-def require_software(recipe: Recipe) -> None:
-    if recipe.rollout_engine == "vllm":
-        require_vllm(*["flash_attn"] * (recipe.hardware.device == "cuda"))
-    if recipe.running.profile_steps and not shutil.which("nsys"):
-        raise InputError("running.profile_steps needs Nsight Systems, and there is no nsys on PATH.")
 
 
 def require_triton_toolchain() -> None:

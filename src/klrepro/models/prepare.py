@@ -5,10 +5,13 @@ import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from klrepro.models.files import weight_files
 from klrepro.recipe.schema import MINI_MODEL, Model
 from klrepro.util.digests import digest_of_file, digest_of_value
 from klrepro.util.errors import InputError, brief
+from klrepro.util.hub import how_to_get_access
 from klrepro.util.locks import locked
 from klrepro.util.paths import PREPARED
 
@@ -46,19 +49,22 @@ def prepare_model(model: Model, report: Callable[[str], None]) -> PreparedModel:
 def check_folder(folder: Path) -> None:
     if not folder.is_dir():
         raise InputError(f"The model folder {folder} does not exist. {_HOW_TO_SUPPLY}")
-    for pattern in ("config.json", "*.safetensors"):
-        if not any(folder.glob(pattern)):
-            raise InputError(f"The model folder {folder} has no {pattern}. {_HOW_TO_SUPPLY}")
+    if not (folder / "config.json").is_file():
+        raise InputError(f"The model folder {folder} has no config.json. {_HOW_TO_SUPPLY}")
+    if not weight_files(folder):
+        raise InputError(f"The model folder {folder} has no *.safetensors. {_HOW_TO_SUPPLY}")
 
 
 def _download(model: Model) -> Path:
     from huggingface_hub import snapshot_download
 
+    files: dict[str, Any] = {"allow_patterns": list(_MODEL_FILES), "ignore_patterns": ["consolidated*", "original/*"]}
     try:
-        snapshot = Path(snapshot_download(model.name, revision=model.revision, allow_patterns=list(_MODEL_FILES)))
+        snapshot = Path(snapshot_download(model.name, revision=model.revision, **files))
     except Exception as error:  # the hub's client raises a dozen unrelated types
+        advice = how_to_get_access(error, model.name) or _HOW_TO_SUPPLY
         raise InputError(
-            f"Could not download {model.name} at revision {model.revision} ({brief(error)})\n{_HOW_TO_SUPPLY}"
+            f"Could not download {model.name} at revision {model.revision} ({brief(error)})\n{advice}"
         ) from error
     check_folder(snapshot)
     return snapshot

@@ -5,8 +5,9 @@ Sizes are read from the resolved config, so that `verl.` settings are checked to
 
 import math
 
+from klrepro.generation.backends import backend_of
 from klrepro.models.shape import Shape, shape_of
-from klrepro.plan.footprint import Footprint
+from klrepro.plan.footprint import Footprint, generation_gb
 from klrepro.plan.reward_check import check_reward
 from klrepro.plan.verl_config.compose import VerlConfig, run_length
 from klrepro.plan.verl_config.keys import has_verl
@@ -36,7 +37,7 @@ def check_recipe(recipe: Recipe, verl: VerlConfig) -> None:
     if recipe.eval_only:
         if recipe.verl or recipe.hardware.ranks > 1:
             raise InputError("With eval_only, verl is not started: it takes no verl. setting, and hardware.ranks=1.")
-        return
+        return _check_generation_fits(recipe)
     check_lora(recipe, config)
     _check_sizes(recipe, verl)
     _check_sequence_parallelism(recipe, config)
@@ -51,8 +52,7 @@ def check_recipe(recipe: Recipe, verl: VerlConfig) -> None:
 
 def check_against_model(recipe: Recipe, verl: VerlConfig, shape: Shape) -> None:
     parallel = verl["actor_rollout_ref"]["rollout"]["tensor_model_parallel_size"]
-    # vLLM and Ulysses repeat key-value heads when there are fewer of them than GPUs.
-    sizes = [size for size in _divisors(shape.heads) if not (shape.kv_heads % size and size % shape.kv_heads)]
+    sizes = parallel_sizes(shape)
     if parallel not in sizes:
         raise InputError(
             f"rollout.tensor_parallel ({parallel}) cannot share out the model's {shape.heads} attention heads and "
@@ -65,8 +65,24 @@ def check_against_model(recipe: Recipe, verl: VerlConfig, shape: Shape) -> None:
                 f"verl.{key} ({size}) cannot share out the model's {shape.heads} attention heads and "
                 f"{shape.kv_heads} key-value heads: use {', '.join(smaller)}{' or ' * bool(smaller)}{largest}."
             )
-    if recipe.hardware.device == "cuda":
+    if recipe.hardware.device == "cuda" and recipe.hardware.gpu_memory_gb:
         Footprint(recipe, verl, shape).check_gpu_memory()
+
+
+def parallel_sizes(shape: Shape) -> list[int]:
+    """vLLM and Ulysses repeat key-value heads when there are fewer of them than GPUs."""
+    return [size for size in _divisors(shape.heads) if not (shape.kv_heads % size and size % shape.kv_heads)]
+
+
+def _check_generation_fits(recipe: Recipe) -> None:
+    card, shape = recipe.hardware.gpu_memory_gb, shape_of(recipe.model)
+    if recipe.hardware.device == "cuda" and card and shape:
+        needed, share = generation_gb(recipe, shape), recipe.rollout.memory_share
+        if needed > share * card:
+            raise InputError(
+                f"{recipe.model.name} needs {needed:.1f} GB to generate, and rollout.memory_share={share:g} of "
+                f"hardware.gpu_memory_gb={card:g} is {share * card:.1f} GB. Raise one of them, or use a smaller model."
+            )
 
 
 def hardware_obstacle(recipe: Recipe) -> str | None:
@@ -77,10 +93,8 @@ def hardware_obstacle(recipe: Recipe) -> str | None:
             return f"engine={recipe.engine} needs GPUs. The CPU plug-ins have only fsdp2."
         if recipe.running.profile_steps:
             return "running.profile_steps needs Nsight Systems, and so GPUs."
-    elif recipe.rollout_engine == "torch":
-        return "rollout.engine=torch runs only on the CPU. GPUs use vllm."
-    elif recipe.dtype == "float32":
-        return "precision=float32 runs only on the CPU, since flash-attn takes no float32."
+    elif recipe.engine == "megatron" and backend_of(recipe).plug_in:
+        return f"engine=megatron hands its weights only to vLLM, and not to rollout.engine={recipe.rollout_engine}."
     if recipe.algorithm == "ppo" and not math.isclose(ranks * share, recipe.critic_ranks):
         return f"critic.device_share ({share:g}) of hardware.ranks ({ranks}) is not a whole number of ranks."
     return None
@@ -115,7 +129,7 @@ def _check_sizes(recipe: Recipe, verl: VerlConfig) -> None:
     _require_divides("rollout.tensor_parallel", tensor_parallel, _ranks_name(recipe, "actor"), recipe.actor_ranks)
     replicas = recipe.actor_ranks // tensor_parallel
     _require_divides(f"verl.{ROLLOUT}.data_parallel_size", rollout["data_parallel_size"], "the replicas", replicas)
-    if recipe.rollout_engine == "torch" and tensor_parallel != 1:
+    if tensor_parallel != 1 and not backend_of(recipe).has_tensor_parallelism:
         raise InputError("With the torch decoder, rollout.tensor_parallel must be 1. Or set rollout.engine=vllm.")
     if not rewards_in_loop(recipe) and not (verl["reward"]["num_workers"] or 0) > 0:
         raise InputError("With a verl.reward setting, verl's workers compute the reward: num_workers must be above 0.")

@@ -6,6 +6,7 @@ from typing import Any
 
 from klrepro.machine.hardware import HOW_TO_STAY_ON_THE_CPU, Machine, describe_needs
 from klrepro.machine.prerequisites import missing_modules
+from klrepro.plan.fit import HERE, cards_of, fitting_settings
 from klrepro.plan.runs import Plan
 from klrepro.recipe.load import load_recipe, load_study, parse_settings
 from klrepro.recipe.schema import Hardware, Recipe
@@ -13,7 +14,8 @@ from klrepro.util.errors import InputError
 
 _MEGATRON = ("megatron.core", "megatron.bridge", "transformer_engine")
 
-_LARGEST_FIRST = ("paper", "origin", "start", "pilot", "mini")
+_GPU_STUDIES = ("paper", "one_gpu", "origin", "start")
+_LARGEST_FIRST = (*_GPU_STUDIES, "smol", "pilot", "mini")
 _DEFAULTS = ("paper", "origin", "mini")  # pilot is slow, so it runs only by name
 
 
@@ -32,9 +34,21 @@ def choose_study(asked: str | None, settings: Mapping[str, Any], machine: Machin
     for name in _DEFAULTS:
         needs = _needs(name, settings)
         if machine.fits(needs):
-            return name, " ".join([f"It is the largest that fits. {has}", *too_large]) + _shortcut(name, machine)
+            reason = " ".join([f"It is the largest that fits. {has}", *too_large])
+            return name, f"{reason}\n{gpu_studies_for(machine)}{_shortcut(name, machine)}"
         too_large.append(f"'{name}' needs {describe_needs(needs)}.")
     raise InputError(" ".join([f"No study fits. {has}", *too_large]))
+
+
+def gpu_studies_for(machine: Machine) -> str:
+    """A sentence on which of them the machine could run, by arithmetic."""
+    cards, able = cards_of(machine), []
+    for name in _GPU_STUDIES:
+        if machine.fits(_needs(name, {})):
+            able.append(f"study={name}")
+        elif cards and fitting_settings(name, {}, cards) is not None:
+            able.append(f"study={name} fit={HERE}")
+    return f"Of the GPU studies it could run {', '.join(able) or 'none'}."
 
 
 def evaluates_on_the_cpu(study: str | None, settings: Mapping[str, Any], machine: Machine) -> bool:
@@ -59,6 +73,8 @@ def _instead(asked: str, machine: Machine) -> str:
         for name, settings in load_study(asked, {}).smaller_machines.items()
         if machine.fits(_needs(asked, parse_settings(settings.split())))
     ]
+    if not smaller and (cards := cards_of(machine)) and _needs(asked, {}).device == "cuda":
+        smaller = [f"fit={HERE} looks for settings that fit its {cards}.\n"]
     fitting = [f"study={name}" for name in _LARGEST_FIRST if machine.fits(_needs(name, {}))]
     return "".join(smaller) + (f"What would run here: {', '.join(fitting)}." if fitting else "No study would run here.")
 

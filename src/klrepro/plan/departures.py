@@ -10,7 +10,7 @@ def report_notes(plan: Plan, run: Run) -> ReportNotes:
     """They go into the record, since that study's file may change in a later release."""
     options = plan.report
     departures = _departures(run, options.departures_from, options.reasons) if options.departures_from else []
-    return ReportNotes(examples=options.examples, departures_from=options.departures_from, departures=departures)
+    return ReportNotes(**options.model_dump(exclude={"reasons"}), departures=departures)
 
 
 def _departures(run: Run, name: str, reasons: dict[str, str]) -> list[Departure]:

@@ -142,7 +142,10 @@ def _save_basis(times: dict[str, RunTime | None]) -> list[str]:
 
 def _size_basis(footprints: Sequence[Footprint], largest: Footprint | None) -> list[str]:
     if not footprints:
-        return ["Memory and disk are unknown until the model's files are here."]
+        return [
+            "Warning: the model's size is unknown, so nothing says that it fits. Memory and disk are checked when a "
+            "run starts, after the download. To check them now, pass the model's folder."
+        ]
     checkpoints, export = max(footprint.checkpoints for footprint in footprints), footprints[0].export
     lines = [f"Disk is arithmetic: up to {checkpoints:.3g} GB of checkpoints in a run, and {export:.3g} GB an export."]
     if largest:
@@ -151,6 +154,6 @@ def _size_basis(footprints: Sequence[Footprint], largest: Footprint | None) -> l
             f"GPU memory is arithmetic. In generation: {as_sum(largest.generating)}.",
             f"In an update, if every answer is as long as it may be: {as_sum(largest.updating())}.",
         ]
-        if largest.gpu_peak > largest.recipe.hardware.gpu_memory_gb:
+        if largest.gpu_peak > largest.recipe.hardware.gpu_memory_gb > 0:
             lines.append("That is more than hardware.gpu_memory_gb. Lower micro_batch, or the run may have to.")
     return lines

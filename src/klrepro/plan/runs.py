@@ -26,6 +26,10 @@ from klrepro.util.paths import PREPARED, Folders, run_folder, study_folder
 
 # The section `running`, and what it sets in verl's config.
 _WITHOUT_EFFECT = ("running.", "trainer.logger", "global_profiler.", *PROFILERS, "actor_rollout_ref.rollout.profiler")
+_ONLY_MEMORY = (
+    *("hardware.host_memory_gb", "hardware.gpu_memory_gb"),
+    *("rollout.memory_share", "actor_rollout_ref.rollout.gpu_memory_utilization"),
+)
 _WITH_PATHS = ("model.name", "data.source", "data.test_source", "reward")
 _WITH_THE_TASK = ("prompt", "source", "test_source", "question_column", "answer_column", "solution_column", "sha256")
 
@@ -186,9 +190,10 @@ def changed_since(stored: Mapping[str, Any], run: Run) -> list[str]:
     """What keeps `run` from being the run whose manifest has the config `stored`."""
     old = validate(Recipe, stored["recipe"], "a stored recipe")  # fills in the keys that were added since
     changed = _changes(old, Recipe.model_validate(run.config["recipe"]))
-    # Host memory is only a requirement, and verl's settings are compared as they resolved.
-    changed = [key for key in changed if not key.startswith(("verl.", "hardware.host_memory_gb"))]
-    keys = [key for key in changed_keys(stored["verl"], run.verl) if key not in HELPER_COUNTS]
+    changed = [key for key in changed if not key.startswith(("verl.", *_ONLY_MEMORY))]  # verl's are compared resolved
+    if old.model.revision == "main":  # a study has pinned it since; the commits are compared when a run starts
+        changed = [key for key in changed if key != "model.revision" or key in run.changes]
+    keys = [key for key in changed_keys(stored["verl"], run.verl) if key not in (*HELPER_COUNTS, *_ONLY_MEMORY)]
     return changed or [f"verl.{key}" for key in keys if not (SPEED_KEYS.match(key) or LORA_KEYS.match(key))]
 
 

@@ -12,12 +12,19 @@ class SaveSchedule:
     max_share: float
     """Of the run's time."""
 
+    @property
+    def midway(self) -> int:
+        """The last step in the run's first half at which a save can be due, or else the first at all."""
+        return max(1, self.steps // 2 // self.every) * self.every
+
     def is_due(self, step: int, cost: float | None, spent: float, worked: float) -> bool:
         """In seconds: what a save costs, if that is known; what the saves so far took; what everything else took."""
         if step == self.steps:  # the export is made from it, whatever it costs
             return True
         if step % self.every:
             return False
+        if step == self.midway:  # or on a slow disk a fault would lose the whole run, and a rollback go to step 0
+            return True
         if cost is None or self.max_share == 1:
             return True
         allowed = self.max_share / (1 - self.max_share) * worked

@@ -33,6 +33,8 @@ class Scope(Section):
     arms: dict[str, dict[str, Any]]
     """Each with its differences from the protocol's recipe."""
     min_seeds: int = 1
+    any_gpus: bool = False
+    """Whether another number of GPUs tests the claim too."""
 
 
 class Accuracy(Section):

@@ -54,7 +54,7 @@ def find_obstacle(setups: Sequence[Setup], scope: Scope, protocol: Protocol) -> 
         for setup in of_arm:
             if changed := _forfeiting_settings(setup, scope, protocol):
                 return f"The recipe was changed: {', '.join(changed)}."
-            if setup.gpus != scope.gpus:
+            if setup.gpus != scope.gpus and not (scope.any_gpus and setup.gpus):
                 return f"It is about {scope.gpus} GPUs, and this ran on {setup.gpus}."
             if protocol.prompt not in (None, setup.prompt):
                 return "The prompt was changed."
@@ -76,6 +76,8 @@ def _forfeiting_settings(setup: Setup, scope: Scope, protocol: Protocol) -> list
     changed = {key for key, value in pinned.items() if recipe.get(key) != value} | set(setup.changes)
     changed |= {key for key in recipe if key.startswith("verl.")}
     changed = {key for key in changed if not key.startswith("running.")}  # under any protocol
+    if scope.any_gpus:
+        changed.discard("hardware.ranks")
     return sorted(changed - harmless_among(changed, protocol))
 
 

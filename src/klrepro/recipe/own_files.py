@@ -42,7 +42,8 @@ def identified(data: Data) -> Data:
     sources = [source for source in (data.source, data.test_source) if source and not source.startswith(HUB)]
     name = data.name
     if data.source and name in PACKAGED_TASKS:
-        name = re.sub(r"\W+", "-", Path(data.source.removeprefix(HUB)).name.partition(".")[0]).strip("-") or "data"
+        unpinned = re.sub(r"@[^:]*", "", data.source[len(HUB) :]) if data.source.startswith(HUB) else data.source
+        name = re.sub(r"\W+", "-", Path(unpinned).name.partition(".")[0]).strip("-") or "data"
         name = "own-" * (name in PACKAGED_TASKS) + name
     return data.model_copy(update={"name": name, "sha256": _checksum(list(map(Path, sources)), "data.source")})
 

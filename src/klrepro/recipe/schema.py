@@ -25,6 +25,13 @@ PACKAGED_TASKS = ("gsm8k", "generated", "svamp")
 NAME = r"^\w[\w.-]*$"
 
 
+def hub_source(source: str) -> tuple[str, str | None, str | None]:
+    """The name, config and revision in hub:NAME:CONFIG@REVISION. The last two may be left out, or swapped."""
+    config, revision = (re.search(f"{mark}([^:@]+)", source.removeprefix(HUB)) for mark in ":@")
+    name = re.split("[:@]", source.removeprefix(HUB))[0]
+    return name, config[1] if config else None, revision[1] if revision else None
+
+
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
 
@@ -65,7 +72,7 @@ class Data(Section):
     prompt: str = "verl"
     """verl, boxed, or a template with {question}. With a source, {COLUMN} is any other column."""
     source: str | None = None
-    """Your own problems: a JSONL, JSON, CSV or parquet file, or hub:NAME or hub:NAME:CONFIG."""
+    """Your own problems: a JSONL, JSON, CSV or parquet file, or hub:NAME, with :CONFIG and @REVISION if need be."""
     test_source: str | None = None
     """Likewise, for the test split. By default it is a hub data set's own, or else the end of the source."""
     question_column: str = "question"
@@ -117,7 +124,7 @@ class Rollout(Section):
     memory_share: Annotated[float, Field(gt=0, le=1)]
     """vLLM's share of each GPU's whole memory; on the CPU, of a rank's part of hardware.host_memory_gb."""
     engine: RolloutEngine | Literal["auto"] = "auto"
-    """What generates. 'torch' is our own decoder, for the CPU only. 'auto' is that on the CPU, and vLLM on GPUs."""
+    """What generates. 'torch' is our own decoder. 'auto' is that on the CPU, and vLLM on GPUs."""
 
 
 class Kl(Section):
@@ -197,7 +204,7 @@ class Hardware(Section):
     nodes: Count
     """Machines that share the ranks evenly. More than one takes a Ray cluster."""
     gpu_memory_gb: NonNegative
-    """What each GPU must have, as sold (10^9 bytes); likewise host_memory_gb, for each node."""
+    """What each GPU must have, as sold (10^9 bytes); likewise host_memory_gb, for each node. 0 takes any card."""
     host_memory_gb: NonNegative
 
     @property
@@ -304,6 +311,8 @@ class ReportOptions(Section):
 
     examples: Annotated[int, Field(ge=0, le=10)] = 0
     """Problems of each kind of change whose answers are shown before and after training."""
+    beside_the_claim: bool = False
+    """A table of the study's start and end, the post's, and those of others' runs of a Qwen 7B model."""
     departures_from: str | None = None
     """A packaged study. The report lists every setting in which this one differs from it."""
     reasons: dict[str, str] = {}

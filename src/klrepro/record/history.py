@@ -23,6 +23,7 @@ PATH_EVENTS = ("phase", "alert", "evaluation", MID_EPOCH_EVALUATION, "checkpoint
 LAUNCHES = ("start", "restart")
 ANSWERS_TO_A_BREACH = ("rollback", "fallback", "stopped")
 HANDOVER_ALERT = "handover"
+NO_FLASH_ATTN = "no_flash_attn"
 
 
 def surviving(lines: Iterable[Line]) -> list[Line]:

@@ -24,6 +24,7 @@ class ReportNotes(BaseModel):
     """What the study's file asks its report to show."""
 
     examples: int = 0
+    beside_the_claim: bool = False
     departures_from: str | None = None
     departures: list[Departure] = []
 

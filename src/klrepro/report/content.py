@@ -5,6 +5,7 @@ from klrepro.analysis.summary import Summary
 from klrepro.evidence.ledger import load_ledger
 from klrepro.record.history import COMMON_KL
 from klrepro.report import context_sections, opening, result_sections
+from klrepro.report.beside_the_claim import beside_the_claim_sections
 from klrepro.report.by_step import by_step_sections
 from klrepro.report.examples import example_sections
 from klrepro.report.further import further_sections
@@ -24,6 +25,7 @@ def build_report(study: Study, reference: Summary | None) -> Report:
     sections = [
         context_sections.what_ran(study),
         result_sections.verdicts(study, claims),
+        *beside_the_claim_sections(study, ledger),
         *(_training_sections(study, reference) if study.trains else [start_section(study, ledger)]),
         *further_sections(study),
         others_runs(ledger, study.protocol),

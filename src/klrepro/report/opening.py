@@ -8,7 +8,7 @@ from klrepro.analysis.results import RunResult
 from klrepro.analysis.study import Study
 from klrepro.analysis.verdicts import Claim, judge_claims, why_out_of_scope
 from klrepro.protocol.intervals import Interval
-from klrepro.record.history import HANDOVER_ALERT
+from klrepro.record.history import HANDOVER_ALERT, NO_FLASH_ATTN
 from klrepro.report.names import arm_labels, listed, model_label, problems_label, run_names
 from klrepro.report.sweeps import sweep_finding
 
@@ -60,6 +60,9 @@ def cautions(study: Study) -> list[str]:
             lambda run: run.training.rollbacks
         ),
         "continued under GRPO, and shown apart": runs_that(lambda run: run.arm != run.manifest.arm),
+        "trained without flash-attn and without packing, which changes only time and memory": runs_that(
+            lambda run: run.history.last(NO_FLASH_ATTN)
+        ),
         "answers may not have come from the trained weights": runs_that(
             lambda run: any(alert.get("name") == HANDOVER_ALERT for alert in run.history.of("alert"))
         ),

@@ -12,6 +12,7 @@ from klrepro.util.paths import WORKFLOW_ROOT
 from klrepro.util.text import read_text
 from klrepro.util.yaml_text import read_yaml
 
+HUB_REVISION = "e53f048856ff4f594e959d75785d2c2d37b678ee"
 SPLIT_SIZES = {"train": 7168, "dev": 305, "test": 1319}  # 7,168 is exactly 7 batches of 1,024
 
 _HOW_TO_SUPPLY = (
@@ -60,7 +61,7 @@ def _from_hub(split: str) -> _Pairs:
     import datasets
 
     try:
-        rows = datasets.load_dataset("openai/gsm8k", "main", split=split)
+        rows = datasets.load_dataset("openai/gsm8k", "main", split=split, revision=HUB_REVISION)
     except Exception as error:  # the hub's clients raise a dozen unrelated types
         raise InputError(f"Could not download GSM8K ({brief(error)})\n{_HOW_TO_SUPPLY}") from error
     return [_pair(row, f"openai/gsm8k, {split} row {number}") for number, row in enumerate(rows, 1)]

@@ -9,10 +9,11 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from klrepro.recipe.schema import HUB, Data
+from klrepro.recipe.schema import HUB, Data, hub_source
 from klrepro.tasks.problems import Problem, Splits
 from klrepro.tasks.prompts import asked_with, fields_of
 from klrepro.util.errors import InputError, brief, unknown_name
+from klrepro.util.hub import how_to_get_access
 from klrepro.util.tables import Row, column_name, read_rows
 
 _NUMBER = re.compile(r"-?(\d+|[1-9]\d{0,2}(,\d{3})+)(\.\d+)?([eE][+-]?\d\d?)?", re.ASCII)
@@ -85,11 +86,12 @@ def _rows(source: str, split: str, data: Data) -> Iterable[Row] | None:
 def _hub_rows(source: str, split: str) -> Iterable[Row] | None:
     import datasets
 
-    name, _, config = source.removeprefix(HUB).partition(":")
+    name, config, revision = hub_source(source)
     try:
-        rows = datasets.load_dataset(name, config or None).get(split)
+        rows = datasets.load_dataset(name, config, revision=revision).get(split)
     except Exception as error:  # the hub's clients raise a dozen unrelated types
-        raise InputError(f"Could not load {source} ({brief(error)})") from error
+        advice = how_to_get_access(error, f"datasets/{name}")
+        raise InputError(f"Could not load {source} ({brief(error)}) {advice}".strip()) from error
     return rows and (
         Row(f"{source}, {split} row {number}", {column_name(key): value for key, value in row.items()})
         for number, row in enumerate(rows, 1)

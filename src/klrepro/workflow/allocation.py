@@ -9,7 +9,7 @@ SLOTS = "run_slots"
 
 _CORES_A_GPU = 4
 _CORES_WITHOUT_GPUS = 2
-_MEMORY_MARGIN = 1.25  # the recipe's figure is the least that a machine must have
+_MEMORY_MARGIN = 1.125  # Ray kills workers at 95% of a job's memory
 _EVALUATION_GB = 48  # nothing is offloaded there: the host only reads the weights
 JOB_MINUTES = 8 * 60  # a run that needs more is submitted again, and continues from its checkpoint
 

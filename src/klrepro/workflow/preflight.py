@@ -7,13 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from klrepro.machine.hardware import Machine, detect_machine
-from klrepro.machine.prerequisites import require_software, require_triton_toolchain
+from klrepro.machine.prerequisites import require_triton_toolchain
 from klrepro.models.prepare import check_folder
 from klrepro.models.shape import Shape, shape_of
 from klrepro.plan.choice import choose_study, evaluates_on_the_cpu
 from klrepro.plan.estimate import estimate_cost, one_of_each_arm, scratch_gb
+from klrepro.plan.fit import HERE
 from klrepro.plan.prospects import describe_prospects, find_prospects
 from klrepro.plan.runs import make_plan
+from klrepro.plan.software import require_software
 from klrepro.recipe.schema import Hardware
 from klrepro.record.evaluations import BASELINE, StoredEvaluation
 from klrepro.record.planned_runs import read_planned_runs
@@ -31,7 +33,7 @@ from klrepro.util.terminal import errors_as_messages, say
 from klrepro.workflow.allocation import JOB_MINUTES, Allocation
 from klrepro.workflow.request import Request, read_request
 from klrepro.workflow.scheduling import PLAN_FILE, SCHEDULER_PID, TIME_LIMIT, Invocation
-from klrepro.workflow.study import Workflow, plan_workflow, read_workflow
+from klrepro.workflow.study import Workflow, fitted, plan_workflow, read_workflow
 from klrepro.workflow.targets import study_of_targets
 
 _READ_AS_A_PATTERN = re.compile(r"[*?\[\]$]|::")
@@ -49,6 +51,9 @@ def open_workflow(config: Mapping[str, Any], invocation: Invocation) -> tuple[Wo
             workflow = read_workflow(Path(os.environ[PLAN_FILE])) if PLAN_FILE in os.environ else plan_workflow(config)
             return workflow, Allocation(workflow.plan.recipe.hardware, 1, is_submitted=True)
         config = study_of_targets(invocation, read_request(config).folders.results) | dict(config)
+        if invocation.submits_jobs and read_request(config).fit == HERE:
+            raise InputError("The jobs will run on other machines, so name their cards, as in fit=4x80.")
+        config = fitted(config)
         request, machine = read_request(config), detect_machine()
         if not invocation.submits_jobs and evaluates_on_the_cpu(request.study, request.settings, machine):
             config |= {"set": request.settings | {"hardware.device": "cpu"}}

@@ -32,6 +32,8 @@ class Request:
     """Whether smoke tests come first. None leaves it to the study's device."""
     cluster: str | None
     """The address of a Ray cluster."""
+    fit: str | None = None
+    """Cards to choose settings for."""
 
 
 def read_request(config: Mapping[str, Any]) -> Request:
@@ -60,6 +62,7 @@ def read_request(config: Mapping[str, Any]) -> Request:
         share=_switch("share", config),
         rehearse=next((_switch(key, config) for key in ("smoke_test", "rehearse") if key in config), None),
         cluster=config.get("ray"),
+        fit=str(config["fit"]) if "fit" in config else None,
     )
 
 

@@ -8,11 +8,12 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from klrepro.machine.hardware import Machine
+from klrepro.machine.hardware import Machine, detect_machine
 from klrepro.models.prepare import PreparedModel
 from klrepro.plan.choice import without_missing_engines
 from klrepro.plan.describe import cost_as_text
 from klrepro.plan.estimate import estimate_cost, one_of_each_arm
+from klrepro.plan.fit import describe_fit, fit_study
 from klrepro.plan.runs import Plan, Run, data_folder, make_plan
 from klrepro.plan.verl_config.algorithms import ALGORITHMS
 from klrepro.record.planned_runs import PlannedRuns, read_planned_runs, write_planned_runs
@@ -179,8 +180,21 @@ class Workflow:
         return request.target if request.logs_live and _can_log() else None
 
 
+def fitted(config: Mapping[str, Any]) -> dict[str, Any]:
+    """With `fit` turned into settings, which the records then hold as they hold the user's own."""
+    request = read_request(config)
+    if request.fit is None:
+        return dict(config)
+    study = request.study or "paper"
+    found = fit_study(study, request.settings, request.fit, detect_machine())
+    say(describe_fit(found))
+    others = {key: value for key, value in config.items() if key != "fit"}
+    return others | {"study": study, "set": request.settings | found}
+
+
 def plan_workflow(config: Mapping[str, Any]) -> Workflow:
     """For a config that names its study. Nothing is checked against the machine."""
+    config = fitted(config)
     request = read_request(config)
     plan = without_missing_engines(make_plan(config["study"], request.settings))
     return Workflow(plan, request.folders, dict(config))

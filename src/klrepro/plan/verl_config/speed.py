@@ -7,7 +7,7 @@ from klrepro.plan.footprint import Footprint
 from klrepro.plan.verl_config.translate import ACTOR, Settings, longest_sequence, offload
 from klrepro.recipe.schema import Recipe
 
-SPEED_KEYS = re.compile(r".*(use_dynamic_bsz|max_token_len_per_gpu|optimizer_offload|fused_kernel).*")
+SPEED_KEYS = re.compile(r".*(use_dynamic_bsz|max_token_len_per_gpu|optimizer_offload|fused_kernel|use_torch_compile).*")
 
 _OWN_PASSES = re.compile(r"actor_rollout_ref\..*(use_dynamic_bsz|micro_batch_size)")
 _MODEL = "actor_rollout_ref.model"

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from klrepro.generation.backends import backend_of
 from klrepro.plan.verl_config.algorithms import ALGORITHMS
 from klrepro.recipe.kl_schedule import scaled_horizon
 from klrepro.recipe.schema import Recipe
@@ -22,7 +23,6 @@ HELPER_COUNTS = (
 WEIGHT_BUCKET = f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes"
 
 AGENT_LOOP = "klrepro"
-CPU_ROLLOUT = "klrepro_cpu"
 
 _WHOLE_STATE = ["model", "optimizer", "extra"]
 _ROLLOUT_SEED_SPACING = 1000  # each vLLM replica adds its rank, so neighbouring seeds must not meet
@@ -60,6 +60,10 @@ def micro_batches(size: int) -> Settings:
         f"{REFERENCE}.log_prob_micro_batch_size_per_gpu": size,
         f"{ROLLOUT}.log_prob_micro_batch_size_per_gpu": size,
     }
+
+
+def sdpa() -> Settings:
+    return {f"+{model}.override_config.attn_implementation": "sdpa" for model in MODELS}
 
 
 def longest_sequence(settings: Settings) -> int:
@@ -223,14 +227,8 @@ def _reward(recipe: Recipe) -> Settings:
 
 
 def _rollout(recipe: Recipe) -> Settings:
-    if recipe.rollout_engine == "torch":
-        return {f"{ROLLOUT}.name": CPU_ROLLOUT}
-    return {
-        f"{ROLLOUT}.name": "vllm",
-        f"{ROLLOUT}.gpu_memory_utilization": recipe.rollout.memory_share,
-        # Or vLLM wants a cache that holds the model's whole context.
-        f"{ROLLOUT}.max_model_len": "${klrepro.sum:${data.max_prompt_length},${data.max_response_length}}",
-    }
+    backend = backend_of(recipe)
+    return {f"{ROLLOUT}.{key}": value for key, value in {"name": backend.verl_name, **backend.settings(recipe)}.items()}
 
 
 def _precision(recipe: Recipe) -> Settings:
@@ -249,13 +247,16 @@ def _helpers(recipe: Recipe) -> Settings:
 
 def _on_gpus(recipe: Recipe) -> Settings:
     """These change memory and not the maths. Without them vLLM's share and Adam's moments overfill a card."""
-    return {**offload(recipe, "optimizer"), f"{ACTOR}.entropy_from_logits_with_chunking": True}
+    settings = {**offload(recipe, "optimizer"), f"{ACTOR}.entropy_from_logits_with_chunking": True}
+    if recipe.engine != "megatron":  # verl compiles only the entropy, whose chunks recompile it for each length
+        settings[f"{engines(recipe)[0]}.use_torch_compile"] = False
+    return settings | (sdpa() if recipe.dtype == "float32" else {})  # flash-attn takes no float32
 
 
 def _on_cpu(recipe: Recipe) -> Settings:
     return {
         f"{ACTOR}.use_torch_compile": False,
         **{f"{engine}.use_torch_compile": False for engine in engines(recipe)},
-        **{f"+{model}.override_config.attn_implementation": "sdpa" for model in MODELS},
+        **sdpa(),
         **{f"{model}.enable_gradient_checkpointing": False for model in MODELS},
     }

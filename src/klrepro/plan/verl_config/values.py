@@ -7,9 +7,10 @@ import re
 from collections.abc import Callable, Collection
 from typing import Any
 
+from klrepro.generation.backends import backend_of
 from klrepro.plan.verl_config.keys import handed_on_section, verl_table
 from klrepro.plan.verl_config.switches import CORRECTION, ESTIMATOR, LOSS_MODE
-from klrepro.plan.verl_config.translate import ACTOR, AGENT_LOOP, CPU_ROLLOUT, MODELS, REFERENCE, ROLLOUT, Settings
+from klrepro.plan.verl_config.translate import ACTOR, AGENT_LOOP, MODELS, REFERENCE, ROLLOUT, Settings
 from klrepro.plan.verl_config.user_code import check_defines
 from klrepro.recipe.schema import Recipe
 from klrepro.util.errors import InputError
@@ -125,7 +126,8 @@ def _check_registered(recipe: Recipe, config: Settings) -> None:
     table = verl_table()
     _require_one_of(ESTIMATOR, config[ESTIMATOR], table["estimators"])
     _require_one_of(LOSS_MODE, config[LOSS_MODE], table["losses"])
-    rollouts = [CPU_ROLLOUT] if recipe.rollout_engine == "torch" else table["choices"]["rollout"]
+    backend = backend_of(recipe)
+    rollouts = [backend.verl_name] if backend.plug_in else table["choices"]["rollout"]
     _require_one_of(f"{ROLLOUT}.name", config[f"{ROLLOUT}.name"], rollouts)
     strategies = table["choices"]["fsdp_strategy"]
     if recipe.engine == "megatron" or recipe.hardware.device == "cpu":

@@ -11,17 +11,19 @@ from klrepro.recipe.reward_terms import Term, parse_reward
 from klrepro.tasks.rewards import REWARDS, Sample, total_reward
 from klrepro.train.runtime.ordering import sample_settings
 from klrepro.train.supervisor.launch import REWARD_FILE
+from klrepro.train.supervisor.trainer_settings import settings_in
 
 _MULTIMODAL = ("multi_modal_data", "mm_processor_kwargs", "mm_processor_output")
 
 
 class StoppingAgentLoop(SingleTurnAgentLoop):
     async def run(self, sampling_params: dict[str, Any], **kwargs: Any) -> Any:
-        stop_ids = list(self.config.klrepro.stop_token_ids)
+        settings = settings_in(self.config)
+        stop_ids = settings.stop_token_ids
         ours: dict[str, Any] = {"stop_token_ids": stop_ids} | sample_settings(self.rollout_config.seed, kwargs)
         output = await super().run(sampling_params | ours, **kwargs)
         output.extra_fields["finish_reason"] = finish_reason(output.response_ids, stop_ids, self.response_length)
-        if self.config.klrepro.rewards_in_loop:  # verl then skips a round trip to its reward workers
+        if settings.rewards_in_loop:  # verl then skips a round trip to its reward workers
             rewarder = Rewarder(self.config, self.tokenizer)
             output.reward_score, accuracy = await rewarder.score(kwargs, output.response_ids, ours.get("seed", 0))
             output.extra_fields["reward_extra_info"] = {"acc": accuracy}
@@ -31,7 +33,8 @@ class StoppingAgentLoop(SingleTurnAgentLoop):
 
 class Rewarder:
     def __init__(self, config: Any, tokenizer: Any) -> None:
-        self._terms, self._format_score = _reward_terms(config.klrepro.folder), config.klrepro.format_score
+        settings = settings_in(config)
+        self._terms, self._format_score = _reward_terms(settings.folder), settings.format_score
         self._tokenizer = tokenizer
 
     async def score(self, row: Mapping[str, Any], token_ids: Sequence[int], seed: int) -> tuple[float, float]:
@@ -43,8 +46,8 @@ class Rewarder:
 
 
 @cache
-def _reward_terms(folder: str) -> list[Term]:
-    return parse_reward(Path(folder, REWARD_FILE).read_text(encoding="utf-8"))
+def _reward_terms(folder: Path) -> list[Term]:
+    return parse_reward((folder / REWARD_FILE).read_text(encoding="utf-8"))
 
 
 def finish_reason(token_ids: Sequence[int], stop_ids: Collection[int], max_tokens: int) -> str:

@@ -21,6 +21,7 @@ from verl.workers.config import HFModelConfig
 
 from klrepro.train.runtime.agent_loop import Rewarder, finish_reason
 from klrepro.train.runtime.ordering import Ordering, sample_settings
+from klrepro.train.supervisor.trainer_settings import settings_in
 from klrepro.util.errors import KlreproError
 
 _FOR_EVALUATION = ("data_source", "extra_info", "reward_model")
@@ -36,7 +37,7 @@ class _Sample:
 class _Batches:
     def __init__(self, config: Any, servers: Sequence[Any]) -> None:
         self.config, self.servers = config, servers
-        self.rollout, self.stop_ids = config.actor_rollout_ref.rollout, list(config.klrepro.stop_token_ids)
+        self.rollout, self.stop_ids = config.actor_rollout_ref.rollout, settings_in(config).stop_token_ids
         model: HFModelConfig = omega_conf_to_dataclass(config.actor_rollout_ref.model)
         self.rewarder = Rewarder(config, model.tokenizer)
         self.templates = create_continuous_token_builder(

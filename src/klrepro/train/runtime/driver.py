@@ -14,33 +14,36 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
+from klrepro.generation.backends import BACKENDS
 from klrepro.record.scratch import Scratch
 from klrepro.record.store import RunRecord
 from klrepro.train.supervisor.cluster_ray import attach_to_cluster
-from klrepro.train.supervisor.forking import VLLM_MODULES, start_fork_server
+from klrepro.train.supervisor.forking import start_fork_server
 from klrepro.train.supervisor.launch import CAUSE_FILE, CONFIG_FILE, STAGE_FILE
 from klrepro.train.supervisor.local_ray import start_local_ray
+from klrepro.train.supervisor.trainer_settings import settings_in
 from klrepro.util.errors import InputError, KlreproError, brief
 from klrepro.util.files import write_atomically
 
 
 def drive(folder: Path) -> None:
     config = read_config(folder)
+    settings = settings_in(config)
     record, scratch = RunRecord(folder / "record"), Scratch(folder / "scratch")
-    if config.klrepro.trains:
+    if settings.trains:
         _train(folder, config)
     step = record.history().newest_checkpoint
-    if 0 < config.klrepro.pause_after == step:
+    if 0 < settings.pause_after == step:
         return
-    if config.klrepro.trains and step != config.klrepro.steps:
+    if settings.trains and step != settings.steps:
         raise KlreproError(f"verl returned before the last step: its newest checkpoint is of step {step}.")
     write_atomically(folder / STAGE_FILE, "export")
     from klrepro.train.runtime.export import StartingModel, export_actor
 
-    engine, stop_ids = config.actor_rollout_ref.actor.strategy, list(config.klrepro.stop_token_ids)
+    engine, stop_ids = config.actor_rollout_ref.actor.strategy, settings.stop_token_ids
     shards = scratch.checkpoint(step) / "actor"
     start = StartingModel(folder / "model", record.read_manifest().model.name)
-    finite = export_actor(shards, scratch.export, engine, stop_ids, config.klrepro.dtype, start)
+    finite = export_actor(shards, scratch.export, engine, stop_ids, settings.dtype, start)
     record.append_event(step, "export", finite=finite)
 
 
@@ -53,20 +56,20 @@ def read_config(folder: Path) -> Any:
 @contextmanager
 def start_ray(folder: Path, config: Any) -> Iterator[None]:
     """verl must not have been imported yet."""
+    settings = settings_in(config)
     # CUDA does not survive a fork, and a run on GPUs is too long for its start to matter.
-    forks = config.trainer.device == "cpu" and not config.klrepro.cluster
-    more_modules = VLLM_MODULES if config.actor_rollout_ref.rollout.name == "vllm" else ()
-    python = start_fork_server(str(folder / "forks"), more_modules) if forks else []
+    forks = config.trainer.device == "cpu" and not settings.cluster
+    python = start_fork_server(str(folder / "forks"), BACKENDS[settings.backend].preloaded) if forks else []
     import ray
     from verl.trainer.constants_ppo import get_ppo_ray_runtime_env
 
     _validate(config)
-    if config.klrepro.cluster:
+    if settings.cluster:
         attach_to_cluster(folder, config, get_ppo_ray_runtime_env(config))
     else:
         # Nsight needs Ray's own set-up, which puts it in front of a worker's command.
         setup = python[-1] if python and not config.global_profiler.steps else None
-        start_local_ray(folder, config.klrepro.hardware.ranks, get_ppo_ray_runtime_env(config), python, setup)
+        start_local_ray(folder, settings.hardware.ranks, get_ppo_ray_runtime_env(config), python, setup)
     yield
     ray.shutdown()  # the export needs the memory
 

@@ -7,6 +7,7 @@ from verl.trainer.ppo.v1 import AgentLoopManagerTQ
 from verl.utils import tensordict_utils
 
 from klrepro.generation.turns import Turn, deal
+from klrepro.train.supervisor.trainer_settings import settings_in
 from klrepro.util.digests import digest_of_value
 
 _FIRST_TURN, _ROUND = "first_turn", "round"
@@ -27,7 +28,7 @@ class Ordering:
             self._step, self._round = step, self._round + 1 if step == self._step else 0
             if self._round:
                 tensordict_utils.assign_non_tensor_stack(prompts, _ROUND, [self._round] * len(prompts))
-        if self.config.trainer.device == "cpu":  # on GPUs, waiting for a whole batch would leave them idle
+        if settings_in(self.config).takes_turns:
             rollout = self.config.actor_rollout_ref.rollout
             samples = rollout.val_kwargs.n if "validate" in prompts else rollout.n
             ranks = self.config.trainer.n_gpus_per_node * self.config.trainer.nnodes

@@ -1,7 +1,6 @@
 """The Ray actor in which the trainer lives. verl's own accepts only trainers from its registry."""
 
 from contextlib import redirect_stdout
-from pathlib import Path
 from typing import Any
 
 import ray
@@ -9,6 +8,7 @@ from omegaconf import DictConfig
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from klrepro.record.scratch import Scratch
+from klrepro.train.supervisor.trainer_settings import settings_in
 
 
 def runner_on_this_node() -> Any:
@@ -20,7 +20,7 @@ def runner_on_this_node() -> Any:
 class Runner:
     def run(self, config: DictConfig) -> None:
         # Ray passes output on with a delay, and drops what is left when it shuts down: often the last step's line.
-        log = Scratch(Path(config.klrepro.folder) / "scratch").log
+        log = Scratch(settings_in(config).folder / "scratch").log
         with log.open("a", buffering=1, errors="backslashreplace") as file, redirect_stdout(file):
             self._train(config)
 
@@ -59,7 +59,7 @@ def _rollouts(config: DictConfig, trainer: Any) -> Any:
     from klrepro.train.runtime.replay import WholeBatchBuffer
 
     # A user's own sampler would never collect a batch, and would wait for it for ever.
-    if config.klrepro.batches_rollouts and isinstance(trainer.replay_buffer, WholeBatchBuffer):
+    if trainer.settings.batches_rollouts and isinstance(trainer.replay_buffer, WholeBatchBuffer):
         return BatchRollouts(config, trainer.llm_server_manager.server_handles)
     return OrderedRollouts.create(
         config=config,

@@ -1,7 +1,6 @@
 """verl's synchronous trainer, with a KL schedule, a guard and a record hung on its hooks. The algorithms are verl's."""
 
 import time
-from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -13,13 +12,10 @@ from verl.trainer.ppo.v1.trainer_sync import PPOTrainerSync
 from verl.utils.debug import marked_timer
 
 from klrepro.machine.gpu_usage import GpuSampler
-from klrepro.plan.evaluation_schedule import EvaluationSchedule
 from klrepro.plan.runs import epoch_of
-from klrepro.plan.save_schedule import SaveSchedule
 from klrepro.protocol.health import limits_on
 from klrepro.protocol.rules import load_protocol
 from klrepro.recipe.kl_schedule import Phase, phase_at, warmup_steps
-from klrepro.recipe.schema import Guard, Kl
 from klrepro.record.history import SAVE_SECONDS, Line, series
 from klrepro.record.scratch import Scratch
 from klrepro.record.store import RunRecord
@@ -31,6 +27,7 @@ from klrepro.train.runtime.verl_private import CriticWithAdapter, EarlyMetrics, 
 from klrepro.train.runtime.workers import ResumableActor, SeededCritic
 from klrepro.train.supervisor.handover import STALENESS, handover_limits
 from klrepro.train.supervisor.launch import STAGE_FILE
+from klrepro.train.supervisor.trainer_settings import settings_in
 from klrepro.util.files import write_atomically
 
 # verl's timers in the order of a step. One that fails leaves no time, so the first missing is where it failed.
@@ -51,17 +48,17 @@ class Paused(Exception):
 class RecordingTrainer(WorkerChoice, EarlyMetrics, NarrowPasses, CriticWithAdapter, PPOTrainerSync):
     def __init__(self, config: DictConfig) -> None:
         super().__init__(config=config)
-        ours = config.klrepro
-        self.folder, self.kl = Path(ours.folder), Kl(**ours.kl)
+        self.settings = ours = settings_in(config)
+        self.folder, self.kl = ours.folder, ours.kl
         self.record, self.scratch = RunRecord(self.folder / "record"), Scratch(self.folder / "scratch")
         limits = limits_on(self.record.read_manifest().hardware, load_protocol().health)
         warmup, handover = (
             warmup_steps(ours.steps, self.kl),
             handover_limits(ours.dtype, config.actor_rollout_ref.rollout),
         )
-        self.journal = Journal(self.record, self.scratch, Guard(**ours.guard), limits, warmup, handover)
-        self.saves = SaveSchedule(**ours.save_schedule)
-        self.evaluation_schedule = EvaluationSchedule(**ours.evaluation_schedule)
+        self.journal = Journal(self.record, self.scratch, ours.guard, limits, warmup, handover)
+        self.saves = ours.save_schedule
+        self.evaluation_schedule = ours.evaluation_schedule
         self.gpus, self.columns = GpuSampler(ours.gpus), columns_by_pass(config)
         self.phase: Phase | None = None
         self.stage: str | None = "start"
@@ -71,9 +68,9 @@ class RecordingTrainer(WorkerChoice, EarlyMetrics, NarrowPasses, CriticWithAdapt
         self.role_worker_mapping[actor_role] = ray.remote(ResumableActor)
         if self.use_critic:
             self.role_worker_mapping[Role.Critic] = ray.remote(SeededCritic)
-        if self.use_critic and self.config.klrepro.critic_ranks:
+        if self.use_critic and self.settings.critic_ranks:
             nodes, pools = self.config.trainer.nnodes, self.resource_pool_manager.resource_pool_spec
-            pools["critic_pool"] = [self.config.klrepro.critic_ranks // nodes] * nodes
+            pools["critic_pool"] = [self.settings.critic_ranks // nodes] * nodes
             self.mapping[Role.Critic] = "critic_pool"
 
     def on_init_end(self) -> None:
@@ -99,11 +96,11 @@ class RecordingTrainer(WorkerChoice, EarlyMetrics, NarrowPasses, CriticWithAdapt
         self.logger.logger["record"] = self  # one more backend of verl's tracker, which calls `log`
 
     def on_step_begin(self) -> None:
-        if 0 < self.config.klrepro.pause_after < self.global_steps:
+        if 0 < self.settings.pause_after < self.global_steps:
             raise Paused
         self.stage, self.step_began = None, time.monotonic()
         self.gpus.take()  # what is left from the last save and evaluation
-        phase = phase_at(self.global_steps, self.config.klrepro.steps, self.kl)
+        phase = phase_at(self.global_steps, self.settings.steps, self.kl)
         if phase != self.phase:
             self.phase, self.kl_ctrl_in_reward = phase, self._controller_for(phase)
             self.record.append_event(self.global_steps, "phase", phase=phase)
@@ -153,7 +150,7 @@ class RecordingTrainer(WorkerChoice, EarlyMetrics, NarrowPasses, CriticWithAdapt
         saves = series(steps, SAVE_SECONDS)
         elapsed = sum(series(steps, "timing_s/step") + series(steps, "timing_s/testing"))
         worked = elapsed - sum(saves) + time.monotonic() - self.step_began
-        cost = fmean(saves) if saves else self.config.klrepro.save_seconds
+        cost = fmean(saves) if saves else self.settings.save_seconds
         return self.saves.is_due(self.global_steps, cost, sum(saves), worked)
 
     def _line_so_far(self) -> Line:

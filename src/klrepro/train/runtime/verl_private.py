@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+from unittest import mock
 
 
 def register_rollout(name: str, class_path: str) -> None:
@@ -14,9 +15,21 @@ def set_server(replica: Any, handle: Any, address: str) -> None:
     replica._server_handle, replica._server_address = handle, address
 
 
+def adapter_builder(engine: Any) -> Callable[[Any], Any]:
+    """Under LoRA it is given the loaded model, and returns that with its adapter."""
+    return engine._build_lora_module
+
+
 def set_adapter_builder(engine: Any, build: Callable[[Any], Any]) -> None:
-    """Under LoRA, `build` is given the loaded model, and returns it with its adapter."""
     engine._build_lora_module = build
+
+
+def build_with_value_loader(engine: Any, load: Callable[..., Any]) -> Any:
+    """The critic as verl builds it, with `load` in the place of its call to transformers."""
+    from verl.workers.engine import FSDPEngine
+
+    with mock.patch("verl.utils.model.load_valuehead_model", load):
+        return FSDPEngine._build_module(engine)
 
 
 class WorkerChoice:

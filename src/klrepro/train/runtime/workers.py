@@ -1,5 +1,6 @@
 """verl's workers, with what a seed, a rollback and LoRA need of them."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -7,44 +8,37 @@ import torch
 from verl.single_controller.base.decorator import Dispatch, register
 from verl.workers.engine_workers import ActorRolloutRefWorker, TrainingWorker
 
-from klrepro.train.runtime.verl_private import set_adapter_builder
+from klrepro.train.runtime.adapters import add_critic_adapter, halve_frozen_weights
+from klrepro.train.runtime.value_model import register_for_cuda
+from klrepro.train.runtime.verl_private import adapter_builder, set_adapter_builder
 from klrepro.train.supervisor.local_ray import use_own_rendezvous
-
-# verl's checkpoint of LoRA keeps the weights with "lora_" in their name. PEFT puts this name into the value head's.
-_CRITIC_ADAPTER = "lora_critic"
 
 
 class _SeededWorker(TrainingWorker):
-    """verl draws an adapter and a value head from whatever state torch's generator is in."""
-
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
     def reset(self) -> None:
+        """verl draws an adapter and a value head from whatever state torch's generator is in."""
+        if self.model_config.lora_rank > 0:
+            set_adapter_builder(self.engine, partial(self._with_adapter, self.adapter_builder()))
         torch.manual_seed(self.engine_config.seed)
         super().reset()
+
+    def adapter_builder(self) -> Callable[[Any], Any]:
+        return adapter_builder(self.engine)
+
+    def _with_adapter(self, build: Callable[[Any], Any], model: Any) -> Any:
+        return halve_frozen_weights(self.engine, build(model))
 
 
 class SeededCritic(_SeededWorker):
     def __init__(self, config: Any) -> None:
         use_own_rendezvous()
+        if "attn_implementation" in config.model_config.override_config:
+            register_for_cuda()
         super().__init__(config)
-        set_adapter_builder(self.engine, partial(add_critic_adapter, self.model_config))
 
-
-def add_critic_adapter(settings: Any, model: Any) -> Any:
-    """verl would wrap the critic as a language model, which fails, and would freeze its value head."""
-    from peft import LoraConfig, TaskType, get_peft_model
-    from verl.utils.py_functional import convert_to_regular_types
-
-    config = LoraConfig(
-        task_type=TaskType.TOKEN_CLS,
-        r=settings.lora_rank,
-        lora_alpha=settings.lora_alpha,
-        target_modules=convert_to_regular_types(settings.target_modules),
-        exclude_modules=convert_to_regular_types(settings.exclude_modules),
-        modules_to_save=["score"],  # the head is trained whole; unnamed, it would count among "all-linear"
-    )
-    model.enable_input_require_grads()  # for gradient checkpointing
-    return get_peft_model(model, config, adapter_name=_CRITIC_ADAPTER)
+    def adapter_builder(self) -> Callable[[Any], Any]:
+        return partial(add_critic_adapter, self.model_config)
 
 
 class _ConfiguredRateActor(_SeededWorker):

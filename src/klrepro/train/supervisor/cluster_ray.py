@@ -9,6 +9,7 @@ from typing import Any
 from klrepro.machine.hardware import Machine, describe_needs, detect_machine
 from klrepro.recipe.schema import Hardware
 from klrepro.train.supervisor.local_ray import CPUS_PER_RANK
+from klrepro.train.supervisor.trainer_settings import settings_in
 from klrepro.util.errors import InputError, brief
 
 _HELPER_CPUS = 4  # the trainer, the queue's controller, and room to place the helpers that hold none
@@ -18,8 +19,11 @@ _PATIENCE_SECONDS = 120
 def attach_to_cluster(folder: Path, config: Any, runtime_env: dict[str, Any]) -> None:
     import ray
 
-    cluster, needs = config.klrepro.cluster, Hardware(**config.klrepro.hardware)
-    variables = runtime_env["env_vars"] | dict(cluster.variables)
+    settings = settings_in(config)
+    cluster, needs = settings.cluster, settings.hardware
+    if cluster is None:
+        raise RuntimeError("The run names no cluster.")
+    variables = runtime_env["env_vars"] | cluster.variables
     try:
         ray.init(
             cluster.address,

@@ -25,8 +25,6 @@ _PRELOADED = (
     "uvicorn",
 )
 _BESIDE_VLLM = ("torch._inductor.lowering",)  # verl imports a part of vLLM wherever it is installed, and that this
-# Every worker that holds a handle of the rollout server imports these, which takes longer than torch does.
-VLLM_MODULES = ("vllm.entrypoints.cli.serve", "vllm.entrypoints.openai.api_server", "vllm.v1.engine.async_llm")
 _STREAMS = (0, 1, 2)
 _ADDRESS = "KLREPRO_FORK_SERVER"
 _OBJECTS_BETWEEN_COLLECTIONS = 10_000  # Python's 700 would collect several times for each sample

@@ -7,13 +7,12 @@ import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any, cast
 
 from omegaconf import OmegaConf
 
-from klrepro.generation.vllm_on_cpu import cpu_variables
+from klrepro.generation.backends import backend_of, takes_turns
 from klrepro.machine.hardware import Machine
 from klrepro.models.shape import read_shape
 from klrepro.plan.runs import Run
@@ -24,6 +23,7 @@ from klrepro.recipe.own_files import with_checksums
 from klrepro.record.scratch import Scratch
 from klrepro.train.supervisor.local_ray import isolation_environment
 from klrepro.train.supervisor.recovery import Attempt
+from klrepro.train.supervisor.trainer_settings import Cluster, TrainerSettings
 from klrepro.util.errors import InputError
 from klrepro.util.files import write_atomically
 from klrepro.util.paths import PACKAGE
@@ -74,28 +74,31 @@ def launch_config(
     cluster: Mapping[str, Any] | None = None,
 ) -> VerlConfig:
     config, scratch = OmegaConf.create(run.verl_with(attempt.settings)), Scratch(folder / "scratch")
-    ours: dict[str, Any] = {
-        "folder": str(folder),
-        "trains": attempt.trains,
-        "steps": run.steps,
-        "stop_token_ids": list(stop_token_ids),
-        "kl": attempt.kl.model_dump(),
-        "guard": run.recipe.guard.model_dump(),
-        "critic_ranks": run.recipe.critic_ranks,
-        "gpus": list(gpus),
-        "hardware": run.recipe.hardware.model_dump(),
-        "cluster": cluster,
-        "rewards_in_loop": rewards_in_loop(run.recipe),
-        "batches_rollouts": batches_rollouts(run.recipe),
-        "format_score": run.recipe.format_score,
-        "dtype": run.recipe.dtype,
-        "save_schedule": asdict(run.save_schedule),
-        "evaluation_schedule": asdict(run.evaluation_schedule),
-        "save_seconds": attempt.save_seconds,
-        "pause_after": attempt.pause_after,
-    }
+    recipe = run.recipe
+    ours = TrainerSettings(
+        folder=folder,
+        trains=attempt.trains,
+        steps=run.steps,
+        pause_after=attempt.pause_after,
+        stop_token_ids=list(stop_token_ids),
+        kl=attempt.kl,
+        guard=recipe.guard,
+        format_score=recipe.format_score,
+        dtype=recipe.dtype,
+        hardware=recipe.hardware,
+        critic_ranks=recipe.critic_ranks,
+        gpus=list(gpus),
+        cluster=Cluster(**cluster) if cluster else None,
+        backend=recipe.rollout_engine,
+        takes_turns=takes_turns(recipe),
+        rewards_in_loop=rewards_in_loop(recipe),
+        batches_rollouts=batches_rollouts(recipe),
+        save_schedule=run.save_schedule,
+        save_seconds=attempt.save_seconds,
+        evaluation_schedule=run.evaluation_schedule,
+    )
     settings = {
-        "+klrepro": ours,
+        "+klrepro": ours.model_dump(mode="json"),
         "trainer.default_local_dir": str(scratch.checkpoints),
         "trainer.val_before_train": attempt.evaluates_first,
         f"{ROLLOUT}.agent.agent_loop_config_path": str(folder / "agent_loop.yaml"),
@@ -110,10 +113,11 @@ def launch_config(
             "trainer.resume_mode": "resume_path",
             "trainer.resume_from_path": str(scratch.checkpoint(attempt.step)),
         }
-    if run.recipe.hardware.device == "cpu":
-        settings[f"{ROLLOUT}.router_config_path"] = str(PACKAGE / "cpu/router.yaml")
-    if _has_vllm_on_cpu(run) and f"verl.{WEIGHT_BUCKET}" not in run.changes and (shape := read_shape(folder / "model")):
-        # Without CUDA IPC the bucket lies in /dev/shm, and must hold the largest tensor. verl's is 2 GB for each rank.
+    if ours.takes_turns:
+        settings[f"{ROLLOUT}.router_config_path"] = str(PACKAGE / "decoder/router.yaml")
+    lacks_cuda_ipc = recipe.hardware.device == "cpu" and backend_of(recipe).uses_shared_memory
+    if lacks_cuda_ipc and f"verl.{WEIGHT_BUCKET}" not in run.changes and (shape := read_shape(folder / "model")):
+        # The bucket then lies in /dev/shm, and must hold the largest tensor. verl's is 2 GB for each rank.
         settings[WEIGHT_BUCKET] = math.ceil(4 * max(shape.matrices) / 2**20)
     apply_settings(config, locations(str(folder / "model"), folder / "data") | settings)
     if with_checksums(run.recipe) != run.recipe:
@@ -144,7 +148,7 @@ def driver_environment(run: Run, machine: Machine, folder: Path, cluster: str | 
 
 def worker_variables(run: Run, machine: Machine, folder: Path) -> dict[str, str]:
     """What every process of a run needs, on any node."""
-    needs = run.recipe.hardware
+    needs, backend = run.recipe.hardware, backend_of(run.recipe)
     threads = max(1, machine.cores // needs.ranks)
     variables = {
         "HF_DATASETS_CACHE": str(folder / "datasets"),
@@ -153,24 +157,19 @@ def worker_variables(run: Run, machine: Machine, folder: Path) -> dict[str, str]
         "PYTHONUNBUFFERED": "1",
         "RAY_COLOR_PREFIX": "0",
         "VLLM_NO_USAGE_STATS": "1",
-        "VLLM_USE_FLASHINFER_SAMPLER": "0",  # it is compiled on first use, which takes the CUDA toolkit
         "WANDB_ERROR_REPORTING": "false",
+        **backend.environment(run.recipe),
     }
-    if _has_vllm_on_cpu(run):
-        variables |= cpu_variables(run.recipe.device_memory_gb)
+    platform = "klrepro.cpu.plugin" if needs.device == "cpu" else None
+    if plug_ins := list(filter(None, [platform, backend.plug_in, os.environ.get("VERL_USE_EXTERNAL_MODULES")])):
+        variables["VERL_USE_EXTERNAL_MODULES"] = ",".join(plug_ins)
     if needs.device == "cpu":
         return variables | _thread_limits(run.recipe.running.threads or threads) | _cpu_variables()
     return variables | _thread_limits(min(threads, _MAX_THREADS_BESIDE_GPUS))
 
 
-def _has_vllm_on_cpu(run: Run) -> bool:
-    return (run.recipe.rollout_engine, run.recipe.hardware.device) == ("vllm", "cpu")
-
-
 def _cpu_variables() -> dict[str, str]:
-    plug_ins = filter(None, ["klrepro.cpu.plugin", os.environ.get("VERL_USE_EXTERNAL_MODULES")])
     return {
-        "VERL_USE_EXTERNAL_MODULES": ",".join(plug_ins),
         "VERL_DISABLE_FLASH_ATTN_CE": "1",  # where flash-attn is installed, verl would call its GPU kernel
         "TQ_NUM_THREADS": "1",
         "TOKENIZERS_PARALLELISM": "false",

@@ -16,6 +16,7 @@ from pathlib import Path
 
 import psutil
 
+from klrepro.generation.backends import backend_of
 from klrepro.machine.hardware import Machine
 from klrepro.machine.processes import contained, end_session
 from klrepro.machine.shared_memory import files_mapped_by, remove_files
@@ -116,7 +117,7 @@ class Launcher:
             state = [stage, self.scratch.growth(), *(path.stat().st_size for path in files if path.exists())]
             limit = 60 * self.patience * (running.stall_minutes if stage == "training" else running.start_minutes)
             is_time_to_look = next(polls) % _POLLS_BETWEEN_LOOKS == 0 if stage == "start" else state != seen
-            if is_time_to_look and self.run.recipe.rollout_engine == "vllm":
+            if is_time_to_look and backend_of(self.run.recipe).uses_shared_memory:
                 self._note_shared_files(driver, folder)
             if state != seen:
                 seen, since = state, time.monotonic()

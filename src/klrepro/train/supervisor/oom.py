@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from klrepro.generation.backends import backend_of
 from klrepro.plan.verl_config.compose import VerlConfig
 from klrepro.plan.verl_config.translate import (
     ACTOR,
@@ -64,21 +65,22 @@ def _smaller_actor_passes(recipe: Recipe, config: _Flat) -> Settings:
 
 def _smaller_rollout_batches(recipe: Recipe, config: _Flat) -> Settings:
     sequences = {f"{ROLLOUT}.max_num_seqs": max(1, config[f"{ROLLOUT}.max_num_seqs"] // 2)}
-    return sequences | _with_vllm(recipe, _halved(config, f"{ROLLOUT}.max_num_batched_tokens"))
+    return _obeyed(recipe, sequences | _halved(config, f"{ROLLOUT}.max_num_batched_tokens"))
 
 
 def _lower_vllm_share(recipe: Recipe, config: _Flat) -> Settings:
     key = f"{ROLLOUT}.gpu_memory_utilization"
-    return _with_vllm(recipe, {key: min(config[key], max(_MIN_SHARE, round(config[key] - _SHARE_STEP, 6)))})
+    return _obeyed(recipe, {key: min(config[key], max(_MIN_SHARE, round(config[key] - _SHARE_STEP, 6)))})
 
 
 def _raise_vllm_share(recipe: Recipe, config: _Flat) -> Settings:
     key = f"{ROLLOUT}.gpu_memory_utilization"
-    return _with_vllm(recipe, {key: max(config[key], min(_MAX_SHARE, round(config[key] + _SHARE_STEP, 6)))})
+    return _obeyed(recipe, {key: max(config[key], min(_MAX_SHARE, round(config[key] + _SHARE_STEP, 6)))})
 
 
-def _with_vllm(recipe: Recipe, settings: Settings) -> Settings:
-    return settings if recipe.rollout_engine == "vllm" else {}
+def _obeyed(recipe: Recipe, settings: Settings) -> Settings:
+    """By the run's rollout backend."""
+    return {key: value for key, value in settings.items() if key.rpartition(".")[2] in backend_of(recipe).oom_settings}
 
 
 def _on_gpus(recipe: Recipe, settings: Settings) -> Settings:

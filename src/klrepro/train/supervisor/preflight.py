@@ -5,8 +5,9 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
+from klrepro.generation.backends import backend_of
 from klrepro.machine.hardware import Machine, describe_needs
-from klrepro.machine.prerequisites import require_software, require_triton_toolchain
+from klrepro.machine.prerequisites import require_triton_toolchain
 from klrepro.models.prepare import PreparedModel
 from klrepro.models.shape import Shape, read_shape
 from klrepro.models.tokenizer import check_prompt_lengths, load_tokenizer, stop_token_ids
@@ -14,6 +15,7 @@ from klrepro.plan.checks import check_against_model
 from klrepro.plan.estimate import scratch_gb
 from klrepro.plan.footprint import Footprint, as_sum, generation_gb
 from klrepro.plan.runs import Run
+from klrepro.plan.software import require_software
 from klrepro.record.provenance import installed_versions
 from klrepro.tasks.problems import Splits
 from klrepro.util.digests import digest_of_value
@@ -21,6 +23,7 @@ from klrepro.util.errors import InputError
 from klrepro.util.files import read_json, write_json
 from klrepro.util.paths import SHARED_MEMORY, nearest_existing
 
+_RAYS_LIMIT = 0.95
 _SHARED_GB_A_RANK = 1  # our rule of thumb for NCCL's and vLLM's buffers; a container's default is 0.064 in all
 
 
@@ -84,12 +87,13 @@ def check_model_fits(run: Run, shape: Shape, machine: Machine) -> None:
 
 def check_memory(footprint: Footprint, machine: Machine) -> None:
     hardware = footprint.recipe.hardware
-    if footprint.host > machine.memory_gb:
+    if footprint.host > _RAYS_LIMIT * machine.memory_gb:
         raise InputError(
             f"model.name={footprint.recipe.model.name} needs host memory of {as_sum(footprint.host_terms)}, and this "
-            f"machine has {machine.memory_gb:.0f} GB. Use a smaller model or a larger machine."
+            f"machine has {machine.memory_gb:.0f} GB. Ray kills workers at {_RAYS_LIMIT:.0%} of that. "
+            "Use a smaller model or a larger machine."
         )
-    if footprint.recipe.rollout_engine == "vllm":
+    if backend_of(footprint.recipe).uses_shared_memory:
         needed_gb = _SHARED_GB_A_RANK * hardware.ranks_per_node
         free_gb = shutil.disk_usage(SHARED_MEMORY).free / 1e9 if SHARED_MEMORY.is_dir() else 0
         if free_gb < needed_gb:

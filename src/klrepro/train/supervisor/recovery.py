@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from klrepro.plan.runs import Run
 from klrepro.plan.verl_config.translate import ACTOR, Settings, grpo_fallback
 from klrepro.recipe.schema import Kl
-from klrepro.record.history import History, Line
+from klrepro.record.history import NO_FLASH_ATTN, History, Line
 from klrepro.record.scratch import Scratch
 from klrepro.record.store import RunRecord
 from klrepro.util.errors import InputError
@@ -51,7 +51,7 @@ def next_attempt(run: Run, record: RunRecord, scratch: Scratch) -> Attempt | Non
 
 def recovery_settings(run: Run, history: History) -> Settings:
     settings: Settings = {}
-    for event in history.of("out_of_memory"):
+    for event in history.of(NO_FLASH_ATTN, "out_of_memory"):
         settings |= event["settings"]
     if lowered := history.last("rollback", "fallback"):
         settings[f"{ACTOR}.optim.lr"] = lowered["lr"]

@@ -12,8 +12,11 @@ from klrepro.machine.leases import lease_for
 from klrepro.models.prepare import PreparedModel
 from klrepro.plan.prospects import what_the_start_decides
 from klrepro.plan.runs import Plan, Run, data_folder, epoch_of
+from klrepro.plan.software import WITHOUT_FLASH_ATTN, settings_without_flash_attn
 from klrepro.plan.timing import known_paces, measured_save_seconds
+from klrepro.recipe.load import flatten
 from klrepro.record.answers import check_answers, read_answers
+from klrepro.record.history import NO_FLASH_ATTN
 from klrepro.record.identity import started_as
 from klrepro.record.manifest import Manifest
 from klrepro.record.scores import Scored
@@ -55,6 +58,7 @@ def supervise_run(
     stop_ids = check_start(
         run, model, splits, whole_machine, scratch_parent, folders.scratch / plan.folder / ".checked"
     )
+    with_sdpa = {} if run.recipe.eval_only else settings_without_flash_attn(run.recipe, dict(flatten(run.verl)))
     tell = teller(label)
     lock = record.folder.with_name(f".{record.folder.name}.lock")
     with (
@@ -72,6 +76,10 @@ def supervise_run(
             return
         if not record.history().events:
             _share_start(record, manifest, scratch_parent, tell)
+        if with_sdpa and not record.history().last(NO_FLASH_ATTN):
+            record.append_event(len(record.steps()), NO_FLASH_ATTN, settings=with_sdpa)
+        if with_sdpa:
+            tell(WITHOUT_FLASH_ATTN)
         tell(f"starting verl; its log is {scratch.log}")
         if changed := differences(manifest, fresh):
             tell(f"These differ from the run's start, which the record will say: {', '.join(changed)}.")

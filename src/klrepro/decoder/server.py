@@ -13,12 +13,13 @@ import torch
 from transformers import AutoModelForCausalLM
 from verl.workers.rollout.replica import TokenOutput
 
+from klrepro.generation.backends import MAX_DECODER_CACHE_BYTES
 from klrepro.generation.decoding import Completion, Sampling, decode
 from klrepro.generation.frozen import load_adapter_weights, load_frozen
 from klrepro.generation.kv_cache import GROUPED_ATTENTION, cache_bytes
 from klrepro.generation.serving import BatchServing
 from klrepro.generation.turns import Gathering, Turn
-from klrepro.plan.footprint import MAX_DECODER_CACHE_BYTES
+from klrepro.machine.heap import release_free_memory
 
 _QUIET_SECONDS = 0.05  # a batch starts once no request has come for this long
 
@@ -32,8 +33,9 @@ class _Request:
 
 
 class GenerationServer(BatchServing):
-    def __init__(self, model_folder: str, config: Any) -> None:
+    def __init__(self, model_folder: str, config: Any, device: str = "cpu") -> None:
         self._folder, self._dtype = model_folder, getattr(config, "dtype", "float32")
+        self._device = device
         self._adapter_config: dict[str, Any] | None = None
         self._config = config
         self._step: int | None = None
@@ -47,9 +49,10 @@ class GenerationServer(BatchServing):
     def _model(self) -> Any:
         """It is loaded at the first hand-over, which says whether there is an adapter."""
         if self._adapter_config:
-            return load_frozen(self._folder, self._dtype, self._adapter_config)
+            return load_frozen(self._folder, self._dtype, self._adapter_config, self._device)
         dtype = getattr(torch, self._dtype)
-        return AutoModelForCausalLM.from_pretrained(self._folder, dtype=dtype, attn_implementation=GROUPED_ATTENTION)
+        model = AutoModelForCausalLM.from_pretrained(self._folder, dtype=dtype, attn_implementation=GROUPED_ATTENTION)
+        return model.to(self._device)
 
     async def load_weights(
         self, weights: dict[str, np.ndarray], step: int | None, adapter_config: dict[str, Any] | None = None
@@ -108,6 +111,9 @@ class GenerationServer(BatchServing):
             else:
                 for request, completion in zip(batch, completions, strict=True):
                     request.completion.set_result(completion)
+        # The trainer needs what the KV cache took.
+        torch.cuda.empty_cache()
+        release_free_memory()
 
     def _take_batch(self) -> list[_Request]:
         sampling = self._waiting[0].sampling

@@ -1,0 +1,1 @@
+"""Our decoder as a rollout backend of verl, on any device. klrepro.decoder.plugin registers it."""

@@ -1,0 +1,52 @@
+"""What the supervisor tells the trainer's processes. It travels in verl's config, as the section `klrepro`."""
+
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+from pydantic import BaseModel, ConfigDict
+
+from klrepro.plan.evaluation_schedule import EvaluationSchedule
+from klrepro.plan.save_schedule import SaveSchedule
+from klrepro.recipe.schema import Guard, Hardware, Kl, Precision, RolloutEngine
+
+
+class Cluster(BaseModel):
+    address: str
+    variables: dict[str, str]
+    """For its workers' environment."""
+
+
+class TrainerSettings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    folder: Path
+    """The launch's own, with links to the model, the data, the record and scratch."""
+    trains: bool
+    """False when only the export is left."""
+    steps: int
+    pause_after: int
+    """The step after whose save the launch ends, for a smoke test. 0 is none."""
+    stop_token_ids: list[int]
+    kl: Kl
+    guard: Guard
+    format_score: float
+    dtype: Precision
+    hardware: Hardware
+    critic_ranks: int
+    gpus: list[str]
+    """The UUIDs of the cards to sample."""
+    cluster: Cluster | None
+    backend: RolloutEngine
+    takes_turns: bool
+    rewards_in_loop: bool
+    batches_rollouts: bool
+    save_schedule: SaveSchedule
+    save_seconds: float | None
+    """What a save took in a like run."""
+    evaluation_schedule: EvaluationSchedule
+
+
+def settings_in(config: Any) -> TrainerSettings:
+    """`config` is verl's."""
+    return TrainerSettings.model_validate(OmegaConf.to_container(config.klrepro))

@@ -1,0 +1,84 @@
+import json
+import socket
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from klrepro.doctor import command
+from klrepro.doctor.scrubbing import scrub
+from klrepro.doctor.stages import STAGES
+from klrepro.util.paths import PACKAGE
+from workspace import HOST, USER
+
+
+def doctor(workspace):
+    outcome = workspace.watch([workspace.python, "-m", "klrepro", "doctor"])
+    text = (workspace.folder / "klrepro-doctor.json").read_text()
+    assert [name for name in (HOST, USER, str(workspace.folder), sys.prefix, str(PACKAGE)) if name in text] == []
+    assert (outcome.survivors(), workspace.contacts(), "Traceback" in outcome.output) == ([], [], False)
+    return outcome, json.loads(text)
+
+
+@pytest.mark.slow
+def test_every_stage_passes_on_the_cpu_and_only_its_report_is_left(workspace):
+    del workspace.environment["VERL_USE_EXTERNAL_MODULES"]
+    outcome, report = doctor(workspace)
+    assert [(stage["name"], stage["status"]) for stage in report["stages"]] == [(s.name, "passed") for s in STAGES]
+    assert (outcome.exit_code, report["ok"], report["device"]) == (0, True, "cpu")
+    assert sorted(path.name for path in workspace.folder.iterdir()) == ["klrepro-doctor.json", "terminal.txt"]
+
+
+@pytest.mark.slow
+@pytest.mark.extended
+def test_weights_that_do_not_reach_the_rollouts_fail_the_step(workspace):
+    workspace.withhold_weights({1: "starting"})
+    outcome, report = doctor(workspace)
+    assert [stage["status"] for stage in report["stages"]] == [*["passed"] * 3, "failed", *["not reached"] * 3]
+    assert (outcome.exit_code, "do not seem to come from the trained weights" in outcome.output) == (1, True)
+
+
+def test_it_stops_at_a_broken_package_and_names_it_with_a_fix(workspace):
+    (workspace.folder / "broken").mkdir()
+    fault = f"{workspace.folder}/flash_attn_2_cuda.so: undefined symbol: c10::ValueError"
+    (workspace.folder / "broken/flash_attn.py").write_text(f"raise ImportError({fault!r})")
+    workspace.environment["PYTHONPATH"] += f":{workspace.folder / 'broken'}"
+    outcome, report = doctor(workspace)
+    assert [stage["status"] for stage in report["stages"]] == ["failed", *["not reached"] * 6]
+    assert (outcome.exit_code, report["ok"]) == (1, False)
+    for text in (outcome.output, report["stages"][0]["detail"]):
+        assert all(part in text for part in ("flash_attn cannot be imported", "undefined symbol", "flash-attn.txt"))
+
+
+def test_a_stage_that_hangs_is_ended_at_its_limit(monkeypatch):
+    monkeypatch.setattr(command, "STAGES", [replace(STAGES[0], minutes=0), STAGES[1]])
+    diagnosis = command.diagnose(lambda line: None)
+    assert [stage.status for stage in diagnosis.stages] == ["failed", "not reached"]
+    assert "did not end within 0 minutes" in str(diagnosis) and STAGES[0].fix in str(diagnosis)
+
+
+def test_a_report_that_cannot_be_written_is_refused_before_any_stage(workspace):
+    done = workspace.klrepro("doctor", "--out", ".")
+    assert (done.returncode, "--out" in done.stderr, "This machine" in done.stderr) == (2, True, False)
+
+
+@pytest.mark.parametrize(
+    ("text", "scrubbed"),
+    [
+        (f'File "{sys.prefix}/lib/python3.12/site-packages/verl/a.py", line 3', 'File "verl/a.py", line 3'),
+        (f'File "{PACKAGE}/plan/fit.py"', 'File "klrepro/plan/fit.py"'),
+        ("No such file: '/mnt/Our Lab/a model/config.json'", "No such file: '<path>'"),
+        (f"{Path.home()}/.cache/x and ~/y, --dir=/scratch/u1/z.", "<path> and <path>, --dir=<path>"),
+        ("tcp://node7.example.org:29500 from 192.0.2.7 and 127.0.0.1", "tcp://<path> from <address> and 127.0.0.1"),
+        (
+            "gpu-17:812:812 [0] NCCL INFO on gpu-17.example.org by someone",
+            "<host>:812:812 [0] NCCL INFO on <host> by <user>",
+        ),
+        ("actor/grad_norm is nan at step 1/2 in torch 2.11.0; /dev/shm is full", None),
+    ],
+)
+def test_paths_and_names_are_taken_out_and_the_rest_is_kept(monkeypatch, text, scrubbed):
+    monkeypatch.setattr(socket, "gethostname", lambda: "gpu-17.example.org")
+    monkeypatch.setenv("LOGNAME", "someone")
+    assert scrub(text) == (scrubbed or text)
