@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.measuring import make_peers_importable, timed
-from klrepro.util.errors import KlreproError
+from klrepro.util.errors import InputError, KlreproError
 from klrepro.util.files import read_json
 
 SERVER = "llama-server"
@@ -52,7 +52,13 @@ def _serving(model: Path, rows: int, tokens_a_row: int) -> Iterator[str]:
         port = free.getsockname()[1]
     options = {"model": model, "host": "127.0.0.1", "port": port, "threads": len(os.sched_getaffinity(0))}
     options |= {"parallel": rows, "ctx-size": rows * tokens_a_row, "cache-ram": 0}
-    command = [SERVER, "--offline", *(text for name, value in options.items() for text in (f"--{name}", str(value)))]
+    # With a cache for each row, llama.cpp splits a step wherever a row has ended.
+    command = [
+        SERVER,
+        "--offline",
+        "--kv-unified",
+        *(text for name, value in options.items() for text in (f"--{name}", str(value))),
+    ]
     log, address = Path("llama.log"), f"http://127.0.0.1:{port}"
     with log.open("w") as output, subprocess.Popen(command, stdout=output, stderr=output) as server:
         try:
@@ -60,6 +66,8 @@ def _serving(model: Path, rows: int, tokens_a_row: int) -> Iterator[str]:
                 if server.poll() is not None:
                     raise KlreproError(f"{SERVER} failed:\n{log.read_text()[-2000:]}")
                 time.sleep(0.5)
+            if "AVX2 = 1" not in log.read_text():
+                raise InputError(f"This {SERVER} lacks AVX2, as conda-forge's does. Build it for this machine.")
             yield address
         finally:
             server.kill()

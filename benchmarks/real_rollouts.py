@@ -38,7 +38,7 @@ class _Side:
 
 def against_earlier_and_llama_cpp(gsm8k: Path) -> Iterator[Figure]:
     if not shutil.which(llama_cpp.SERVER):
-        raise InputError(f"Put llama.cpp's {llama_cpp.SERVER} on PATH. conda-forge has it, as llama.cpp.")
+        raise InputError(f"Put llama.cpp's {llama_cpp.SERVER} on PATH, built for this machine.")
     earlier_source, recipe = _earlier_source(), make_plan("smol").recipe
     folder = prepare_model(recipe.model, print).folder
     tokenizer = load_tokenizer(folder)

@@ -30,7 +30,7 @@ recipe:
     export_problems: 128
   hardware:
     ranks: 1
-    host_memory_gb: 48
+    host_memory_gb: 50
 report:
   beside_the_claim: true
   examples: 1

@@ -54,8 +54,8 @@ report:
   departures_from: paper
   reasons:
     model.name: A model that 2 cores can train, and that solves many of the problems.
-    model.revision: Pinned, so that the study can be repeated.
-    data.train: &time So that a run takes about two hours on 2 cores.
+    model.revision: That model's own commit.
+    data.train: &time So that a run takes a few hours on 2 cores.
     data.dev: *time
     data.test: *time
     epochs: *time
@@ -72,8 +72,8 @@ report:
     critic.head_std: On dev, the usual random head made seven eighths of the advantages' variance.
     kl.horizon: Scaled to the run, so that the coefficient can rise as far as in paper.
     precision: The processor has no bfloat16.
-    rollout.engine: Our own decoder is the faster one on a CPU.
-    packing: On a CPU, attention over a packed row costs more than the padding does.
+    rollout.engine: Our own decoder, which is tuned for a CPU.
+    packing: On a CPU the linear layers skip the padding anyway.
     save_every: An adapter is quick to save, and a step is slow to repeat.
     data.max_prompt_tokens: &fit It fits the run to the machine, and leaves the maths alone.
     micro_batch: *fit

@@ -27,6 +27,16 @@ from klrepro.train.supervisor.recovery import Attempt
 from records import walk
 
 PUBLISHED = {
+    "HuggingFaceTB/SmolLM2-1.7B-Instruct": {  # a Llama, but for these tests only its sizes count
+        "hidden_size": 2048,
+        "intermediate_size": 8192,
+        "num_hidden_layers": 24,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 32,
+        "vocab_size": 49152,
+        "max_position_embeddings": 8192,
+        "tie_word_embeddings": True,
+    },
     "Qwen/Qwen2.5-7B": {
         "hidden_size": 3584,
         "intermediate_size": 18944,
@@ -49,7 +59,11 @@ PUBLISHED = {
     },
 }
 STOP_IDS = [151643, 151645]
-GPU_RUNS = {f"{study}-{run.arm}": run for study in ("paper", "origin") for run in make_plan(study, {"seeds": 1}).runs}
+GPU_RUNS = {
+    f"{study}-{run.arm}": run
+    for study in ("paper", "origin", "one_gpu", "smol")
+    for run in make_plan(study, {"seeds": 1, "hardware.device": "cuda"}).runs
+}
 
 
 @pytest.fixture(params=GPU_RUNS)
@@ -192,6 +206,8 @@ def test_vllm_accepts_the_engine_settings(run, server):
     assert engine.cache_config.gpu_memory_utilization == recipe.rollout.memory_share
     assert engine.model_config.max_model_len == recipe.data.max_prompt_tokens + recipe.rollout.max_response_tokens
     assert engine.model_config.seed == 1000
+    adapter = engine.lora_config and (engine.lora_config.max_lora_rank, engine.load_config.load_format)
+    assert adapter == ((recipe.lora.rank, "safetensors") if recipe.lora.rank else None)
 
 
 @pytest.mark.parametrize(

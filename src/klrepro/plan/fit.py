@@ -98,7 +98,7 @@ def _parse_cards(text: str) -> Cards:
     match = re.fullmatch(r"(\d{1,4}) ?[x*\u00d7] ?(\d{1,4}(?:\.\d+)?) ?(?:gb?)?", text.strip(), re.IGNORECASE)
     if not (match and 0 < int(match[1]) <= _MAX_CARDS and float(match[2]) > 0):
         raise InputError(f"fit={text} should be '{HERE}', or how many cards of how many GB, as in 4x80.")
-    return Cards(int(match[1]), float(match[2]))
+    return Cards(int(match[1]), float(match[2]) if "." in match[2] else int(match[2]))
 
 
 def _what_would_fit(study: str, settings: Mapping[str, Any], cards: Cards) -> Iterator[str]:

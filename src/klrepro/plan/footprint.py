@@ -106,10 +106,8 @@ class Footprint:
         recipe, nodes = self.recipe, self.recipe.hardware.nodes
         if recipe.hardware.device == "cuda":
             terms = {"pinned for what is offloaded": self._offloaded}
-            if (
-                sends_only_the_adapter(self._settings) and backend_of(recipe).reserves_memory
-            ):  # it keeps them while it sleeps
-                terms["pinned for vLLM's weights"] = self._gb(_HALF) * self._replicas
+            if sends_only_the_adapter(self._settings) and backend_of(recipe).reserves_memory:
+                terms["pinned for vLLM's weights"] = self._gb(_HALF) * self._replicas  # while it sleeps
             if not self._has_adapter:
                 terms["pinned for the reference"] = self._pinned_actor
             if (loading := self._gb(_WEIGHTS) * nodes - sum(terms.values())) > 0:
