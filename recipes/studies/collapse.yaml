@@ -17,3 +17,7 @@ variants:
   no_kl_lr_x10: {arm: no_kl, scale: {actor.lr: 10}}
   kl_ppo_lr_x100: {arm: kl_ppo, scale: {actor.lr: 100}}
   no_kl_lr_x100: {arm: no_kl, scale: {actor.lr: 100}}
+report:
+  question: Does a KL term prevent collapse?
+  sections: [collapse]
+  about_the_post: true

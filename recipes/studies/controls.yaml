@@ -11,3 +11,6 @@ variants:
   grpo_true_reward: {arm: grpo, recipe: {reward: strict, format_score: 0.0}}
   grpo_format_reward: {arm: grpo, recipe: {reward: format}}
   grpo_random_reward: {arm: grpo, recipe: {reward: random}}
+report:
+  question: How much of the gain does a reward give that does not know the answer?
+  sections: [rewards]

@@ -12,3 +12,6 @@ variants:
   k1_in_loss: {arm: kl_ppo, recipe: {kl: {estimator: k1, placement: loss, coef: 0.5, schedule: fixed}}}
   k3_in_loss: {arm: kl_ppo, recipe: {kl: {estimator: k3, placement: loss, coef: 0.5, schedule: fixed}}}
   k3_plus_in_loss: {arm: kl_ppo, recipe: {kl: {estimator: k3+, placement: loss, coef: 0.5, schedule: fixed}}}
+report:
+  question: Which KL terms pull, and does the post's?
+  sections: [kl_pull]

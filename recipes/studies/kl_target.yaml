@@ -7,3 +7,7 @@ variants:
   target_0.025: {arm: kl_ppo, recipe: {kl.target: 0.025}}
   guard_on_reference: {arm: kl_ppo, recipe: {guard.watch: reference_kl}}
   estimator_kl: {arm: kl_ppo, recipe: {kl.estimator: kl}}
+report:
+  question: Does the KL target matter?
+  sections: [kl_target]
+  about_the_post: true

@@ -38,3 +38,7 @@ recipe:
     ranks: 1
     gpu_memory_gb: 0
     host_memory_gb: 8
+report:
+  question: Does the trainer teach a tiny model generated word problems (not GSM8K)?
+  sections: [accuracy, equal_samples]
+  about_the_post: true

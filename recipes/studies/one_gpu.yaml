@@ -32,7 +32,9 @@ recipe:
     ranks: 1
     host_memory_gb: 50
 report:
-  beside_the_claim: true
+  question: Where does the model start, and where does a little training take it?
+  sections: [accuracy, beside_the_claim]
+  about_the_post: true
   examples: 1
   departures_from: paper
   reasons:

@@ -15,3 +15,7 @@ recipe:
     ranks: 1
     gpu_memory_gb: 24
     host_memory_gb: 36
+report:
+  question: Are the post's numbers those of Qwen2.5-0.5B-Instruct?
+  sections: [accuracy]
+  about_the_post: true

@@ -16,3 +16,7 @@ variants:
   overlap_0.1: {arm: kl_ppo, scale: {critic.mini_batch: 10}}
   overlap_0.4: {arm: kl_ppo, scale: {critic.mini_batch: 2.5}}
   overlap_0.8: {arm: kl_ppo, scale: {critic.mini_batch: 1.25}}
+report:
+  question: What does the post's "overlap" change?
+  sections: [overlap]
+  about_the_post: true

@@ -38,3 +38,7 @@ recipe:
     host_memory_gb: 20
   verl:
     actor_rollout_ref.rollout.max_num_batched_tokens: 1024 # a small first pass fills the prefix cache for the rest
+report:
+  question: Does a small pretrained model learn from a few steps on GSM8K?
+  sections: [accuracy]
+  about_the_post: true

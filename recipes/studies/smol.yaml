@@ -50,6 +50,9 @@ recipe:
   verl:
     actor_rollout_ref.rollout.n: 4
 report:
+  question: What does a small real model learn from GSM8K?
+  sections: [accuracy, strict_against_lenient, examples]
+  about_the_post: true
   examples: 1
   departures_from: paper
   reasons:

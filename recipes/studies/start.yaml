@@ -1,5 +1,5 @@
 # The claim needs a start of 36%, so a start that is clearly another settles it.
-purpose: the score before training, measured as in the study 'paper'
+purpose: the score before training
 arms: [untrained]
 seeds: 1 # greedy answers have no seed
 recipe:
@@ -11,3 +11,6 @@ recipe:
     ranks: 1
     gpu_memory_gb: 24
     host_memory_gb: 16
+report:
+  question: What does the model score before training?
+  about_the_post: true

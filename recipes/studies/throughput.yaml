@@ -13,3 +13,6 @@ variants:
   fsdp2_packed: {arm: kl_ppo, recipe: {engine: fsdp2, packing: true}}
   separate_groups: {arm: kl_ppo, recipe: {critic.device_share: 0.5}}
   megatron: {arm: kl_ppo, recipe: {engine: megatron}}
+report:
+  question: Which engine and placement is fastest?
+  sections: [throughput]

@@ -22,7 +22,7 @@ from klrepro.recipe.own_files import public_data, public_recipe
 from klrepro.recipe.schema import Data, Recipe, ReportOptions, Study
 from klrepro.util.digests import digest_of_value
 from klrepro.util.errors import HOW_TO_INSTALL_TRAINING, InputError
-from klrepro.util.paths import PREPARED, Folders, run_folder, study_folder
+from klrepro.util.paths import PREPARED, Folders, public_path, run_folder, study_folder
 
 # The section `running`, and what it sets in verl's config.
 _WITHOUT_EFFECT = ("running.", "trainer.logger", "global_profiler.", *PROFILERS, "actor_rollout_ref.rollout.profiler")
@@ -100,6 +100,7 @@ class Plan:
     not_run: dict[str, str]
     """A sweep's arms that cannot run, and why."""
     report: ReportOptions = field(default_factory=ReportOptions)
+    study_file: str | None = None
 
     @property
     def folder(self) -> Path:
@@ -163,7 +164,7 @@ def make_plan(study_name: str, settings: Mapping[str, Any] | None = None) -> Pla
         check_settings_take_effect(runs[: len(changes)], has_all_arms="arms" not in settings)
     urgent = load_protocol().arms_with_a_claim(study.name, study.base)
     runs.sort(key=lambda run: run.arm not in urgent)
-    return Plan(study.name, study.base, study.purpose, runs, not_run, study.report)
+    return Plan(study.name, study.base, study.purpose, runs, not_run, study.report, study.file)
 
 
 def _recipe_for_this_machine(study: Study, arm: str, settings: Mapping[str, Any]) -> Recipe:
@@ -177,7 +178,7 @@ def _recipe_for_this_machine(study: Study, arm: str, settings: Mapping[str, Any]
 
 def _given(settings: Mapping[str, Any], changes: list[str], recipe: Recipe) -> dict[str, Any]:
     given = {key: value for key, value in flatten(settings) if key.replace("+verl.", "verl.+") in changes}
-    public = dict(flatten(public_recipe(recipe).model_dump()))
+    public = dict(flatten(public_recipe(recipe, public_path).model_dump()))
     return given | {key: public[key] for key in _WITH_PATHS if key in changes}
 
 

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 from klrepro.recipe.own_files import anchored, with_checksums
 from klrepro.recipe.schema import NAME, Recipe, Study, StudyFile, Variant
 from klrepro.util.errors import InputError, unknown_name
-from klrepro.util.paths import WORKFLOW_ROOT, user_path
+from klrepro.util.paths import WORKFLOW_ROOT, public_path, user_path
 from klrepro.util.yaml_text import parse_yaml, read_yaml
 
 RECIPES = WORKFLOW_ROOT / "recipes"
@@ -18,8 +18,8 @@ STUDY_KEYS = ("arms", "seeds", "first_seed", "base")
 
 _TEXT_KEYS = ("model.name", "model.revision", "data.prompt")  # they may look like a number or a mapping
 _SUFFIXES = (".yaml", ".yml")
-# Verdicts and reports go by these names. A study that is packaged later must leave a user's file of its name working.
-_RESERVED_NAMES = (
+# No user's file can have these names. A study that is packaged later must leave a user's file of its name working.
+RESERVED_NAMES = (
     *("paper", "origin", "start", "pilot", "mini"),
     *("algorithms", "collapse", "controls", "estimators", "kl_target", "overlap", "throughput"),
 )
@@ -56,7 +56,9 @@ def load_study(name: str, settings: Mapping[str, Any]) -> StudyFile:
     if not study.arms:
         raise InputError(f"The study '{name}' needs at least one arm.")
     arms = [_name_of_arm(arm, Path() if "arms" in settings else folder, folder) for arm in study.arms]
-    found = {"arms": list(dict.fromkeys(arms)), "name": path.stem, "folder": folder}
+    found: dict[str, Any] = {"arms": list(dict.fromkeys(arms)), "name": path.stem, "folder": folder}
+    if is_own:
+        found["file"] = public_path(path)
     return StudyFile.model_validate(dict(study) | found)
 
 
@@ -146,7 +148,7 @@ def _find(kind: str, name: str, folder: Path) -> Path:
 def _own_study(path: Path) -> Path:
     if not path.is_file():
         raise InputError(f"There is no study file {path}.")
-    if not re.match(NAME, path.stem) or path.stem in _RESERVED_NAMES:
+    if not re.match(NAME, path.stem) or path.stem in RESERVED_NAMES:
         raise InputError(
             f"Rename {path}. Its name becomes the results' folder, so it takes letters, digits, _ . and -, "
             "and cannot be that of a packaged study."

@@ -1,7 +1,7 @@
 """A user's own files in a recipe: where they are, and their checksums. Records get their names, and no paths."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -48,17 +48,21 @@ def identified(data: Data) -> Data:
     return data.model_copy(update={"name": name, "sha256": _checksum(list(map(Path, sources)), "data.source")})
 
 
-def public_data(data: Data) -> Data:
+def _file_name(path: Path) -> str:
+    return path.name
+
+
+def public_data(data: Data, shorten: Callable[[Path], str] = _file_name) -> Data:
     sources = {key: source for key in _SOURCES if (source := getattr(data, key)) and not source.startswith(HUB)}
-    return data.model_copy(update={key: Path(source).name for key, source in sources.items()})
+    return data.model_copy(update={key: shorten(Path(source)) for key, source in sources.items()})
 
 
-def public_recipe(recipe: Recipe) -> Recipe:
+def public_recipe(recipe: Recipe, shorten: Callable[[Path], str] = _file_name) -> Recipe:
     return recipe.model_copy(
         update={
             "model": recipe.model.model_copy(update={"name": recipe.model.public_name()}),
-            "data": public_data(recipe.data),
-            "reward": write_reward(parse_reward(recipe.reward), lambda file: file.name),
+            "data": public_data(recipe.data, shorten),
+            "reward": write_reward(parse_reward(recipe.reward), shorten),
         }
     )
 

@@ -19,6 +19,24 @@ Share = Annotated[float, Field(ge=0, le=1)]
 RolloutEngine = Literal["vllm", "torch"]
 Precision = Literal["bfloat16", "float32"]
 
+ReportSection = Literal[
+    "accuracy",
+    "strict_against_lenient",
+    "comparison",
+    "equal_samples",
+    "kl_pull",
+    "kl_target",
+    "collapse",
+    "overlap",
+    "throughput",
+    "rewards",
+    "examples",
+    "sampled",
+    "transfer",
+    "beside_the_claim",
+]
+"""Each is a template in report/wording/."""
+
 MINI_MODEL = "mini"
 HUB = "hub:"
 PACKAGED_TASKS = ("gsm8k", "generated", "svamp")
@@ -307,12 +325,16 @@ class Variant(Section):
 
 
 class ReportOptions(Section):
-    """What a study's report shows besides the usual sections."""
+    """What a study's report asks, and what it shows besides the usual sections."""
 
+    question: str | None = None
+    """The report's title. By default that is the study's purpose."""
+    sections: list[ReportSection] = []
+    """Those that answer it. They come first and unfolded, and the first one's answer opens the report."""
+    about_the_post: bool = False
+    """Add the verdicts, the departures from the post and others' runs. A study that reaches a verdict has them."""
     examples: Annotated[int, Field(ge=0, le=10)] = 0
     """Problems of each kind of change whose answers are shown before and after training."""
-    beside_the_claim: bool = False
-    """A table of the study's start and end, the post's, and those of others' runs of a Qwen 7B model."""
     departures_from: str | None = None
     """A packaged study. The report lists every setting in which this one differs from it."""
     reasons: dict[str, str] = {}
@@ -342,5 +364,7 @@ class StudyFile(Study):
     """A study, and where it was found."""
 
     name: str
+    file: str | None = None
+    """A user's own file, from the working directory. For one that lies elsewhere, only its name."""
     folder: Path
     """Where the user's own arms are looked for, and where the study's relative paths start."""

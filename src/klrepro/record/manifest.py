@@ -23,8 +23,10 @@ class Departure(BaseModel):
 class ReportNotes(BaseModel):
     """What the study's file asks its report to show."""
 
+    question: str | None = None
+    sections: list[str] = []
+    about_the_post: bool = False
     examples: int = 0
-    beside_the_claim: bool = False
     departures_from: str | None = None
     departures: list[Departure] = []
 
@@ -56,6 +58,8 @@ class Manifest(BaseModel):
     changes: list[str]
     settings: dict[str, Any] = {}
     """The values of `changes`, as they were given. Unlike `config`, they come before a sweep's scaling."""
+    study_file: str | None = None
+    """For a user's own study: as the command that repeats it must name it."""
     report: ReportNotes = ReportNotes()
     protocol_hash: str
     scorer_version: int = 1

@@ -8,7 +8,7 @@ from klrepro.util.numbers import number, percent
 
 
 def beside_the_claim_sections(study: Study, ledger: Ledger) -> list[Section]:
-    if not study.first.report.beside_the_claim:
+    if "beside_the_claim" not in study.first.report.sections:
         return []
     claim = study.protocol.accuracy
     ours = [

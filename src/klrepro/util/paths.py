@@ -34,6 +34,12 @@ def user_path(text: str) -> Path:
     return Path(os.path.expanduser(text))  # noqa: PTH111
 
 
+def public_path(path: Path) -> str:
+    """For a record, which holds no path of the machine: from the working directory, or else only the name."""
+    absolute = Path(os.path.normpath(path.absolute()))
+    return absolute.relative_to(Path.cwd()).as_posix() if absolute.is_relative_to(Path.cwd()) else path.name
+
+
 def nearest_existing(path: Path) -> Path:
     """The path itself, or else what it would be made in."""
     return next(place for place in (path, *path.absolute().parents) if place.exists())

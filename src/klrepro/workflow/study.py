@@ -100,7 +100,9 @@ class Workflow:
     @property
     def analysis_sources(self) -> list[Path]:
         code = [
-            path for part in ("protocol", "analysis", "evidence", "report") for path in (PACKAGE / part).glob("*.*")
+            path
+            for part in ("protocol", "analysis", "evidence", "report", "report/wording")
+            for path in (PACKAGE / part).glob("*.*")
         ]
         code += [PACKAGE / f"{name}.py" for name in ("tasks/strict", "tasks/lenient", "record/scores")]
         code += [PACKAGE / f"tasks/{name}.py" for name in ("answer_end", "cues", "statements", "numerals")]

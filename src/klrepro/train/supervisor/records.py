@@ -45,6 +45,7 @@ def new_manifest(plan: Plan, run: Run, model: PreparedModel, splits: Splits, mac
         config_hash=digest_of_value(run.config),
         changes=run.changes,
         settings=run.settings,
+        study_file=plan.study_file,
         report=report_notes(plan, run),
         protocol_hash=protocol_hash(),
         scorer_version=SCORER_VERSION,
