@@ -16,6 +16,9 @@ entries:
     curve: {0: 0.138741}
     note: Only the validation before training is logged, so the training settings play no part. The prompt is verl's,
       and so the protocol's. The answers' length limit is ours too. It is an older verl.
+    caution: &one-measurement >-
+      These starts are one author's, two hours apart, so they count as one measurement. That older verl's strict rule
+      took the first '####' anywhere, where today's takes the last.
     read_from: log
     licence: Apache-2.0
     source:
@@ -38,6 +41,7 @@ entries:
     start: 0.132676
     curve: {0: 0.132676}
     note: As the run above, by the same author, with Megatron.
+    caution: *one-measurement
     read_from: log
     licence: Apache-2.0
     source:

@@ -5,6 +5,7 @@ import secrets
 from dataclasses import replace
 
 from klrepro.machine.hardware import Gpu, Machine
+from klrepro.plan.departures import report_notes
 from klrepro.plan.runs import make_plan
 from klrepro.protocol.rules import load_protocol, protocol_hash
 from klrepro.recipe.kl_schedule import phase_at
@@ -83,9 +84,11 @@ def write_record(
     gpus = [changed.pop("gpu", A100)] * run.recipe.hardware.ranks * (run.recipe.hardware.device == "cuda")
     facts = {
         "run_id": secrets.token_hex(6),
-        "study": study,
+        "study": plan.study,
+        "study_file": plan.study_file,
         "base": plan.base,
         "purpose": "a test",
+        "report": report_notes(plan, run),
         "arm": arm,
         "seed": seed,
         "status": "complete",

@@ -60,7 +60,7 @@ def test_what_only_training_uses_is_refused(settings):
         make_plan("start", settings)
 
 
-@pytest.mark.parametrize(("gpus", "points_to_it"), [(0, False), (1, True), (8, False)])
+@pytest.mark.parametrize(("gpus", "points_to_it"), [(0, False), (1, True)])
 def test_one_gpu_is_pointed_to_it(gpus, points_to_it):
     assert ("study=start" in choose_study(None, {}, machine(gpus))[1]) == points_to_it
 

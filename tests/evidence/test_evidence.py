@@ -11,8 +11,9 @@ import yaml
 
 from klrepro.audit.ledger import check_by_fetching, check_in_folder, differing_facts, draft_entries
 from klrepro.evidence.findings import find_accuracy, find_all
-from klrepro.evidence.ledger import Entry, Facts, load_ledger, model_name
+from klrepro.evidence.ledger import LEDGER_FILE, Entry, Facts, load_ledger, model_name
 from klrepro.protocol.rules import load_protocol
+from klrepro.util.errors import InputError
 from logs import ACCURACY, config, step
 from workspace import ROOT
 
@@ -116,3 +117,19 @@ def test_entries_against_a_server(tmp_path, published, monkeypatch):
 @pytest.mark.parametrize("path", ["Qwen/Qwen2.5-7B", "/a/Qwen2.5-7B/", "hub/models--Qwen--Qwen2.5-7B/snapshots/f28"])
 def test_a_model_is_named_wherever_it_lay(path):
     assert model_name(path) == "Qwen2.5-7B"
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("start: 0.138741", "start: 13.87", "entries.0.start"),
+        ("start: 0.793025", "start: 0.393025", "in its curve it is 0.793"),
+        ("id: qwen2.5-7b-start-megatron", "id: qwen2.5-7b-start-fsdp", "2 entries have the id"),
+        ("score: 0.854", "score: 85.4", "are fractions"),
+    ],
+)
+def test_a_slip_in_the_ledger_is_refused(tmp_path, monkeypatch, old, new, message):
+    (tmp_path / "ledger.yaml").write_text(LEDGER_FILE.read_text().replace(old, new, 1))
+    monkeypatch.setattr("klrepro.evidence.ledger.LEDGER_FILE", tmp_path / "ledger.yaml")
+    with pytest.raises(InputError, match=message):
+        load_ledger()

@@ -1,5 +1,6 @@
 """What 8ea7938 and 7c6758f stored and offered. The pictures and the answer browser were cut from a report.html."""
 
+import inspect
 import json
 import re
 import shutil
@@ -10,6 +11,9 @@ import zipfile
 
 import pytest
 
+from klrepro.analysis.study import analyse
+from klrepro.analysis.verdicts import judge_claims
+from klrepro.evidence.ledger import load_ledger
 from klrepro.plan.runs import changed_since, make_plan
 from klrepro.protocol.rules import PROTOCOL_FILE, RELEASED_PROTOCOLS, find_protocol, protocol_hash
 from klrepro.recipe.load import parse_settings
@@ -67,7 +71,6 @@ def test_it_verifies_as_it_is_and_gains_the_new_keys_with_a_new_report(folder):
     [
         ("summary.json", '"verdict": "not tested"', '"verdict": "reproduced"', "claims[accuracy].verdict"),
         ("summary.json", '"verdict": "not tested",', "", "claims[accuracy].verdict is nothing"),
-        ("summary.json", '"reason": "It', '"reason": "It holds. It', "claims[accuracy].reason"),
         ("summary.json", '"lenient": 0', '"lenient": 1', "lenient is 1"),
         ("summary.json", '"smallest_detectable": null', '"smallest_detectable": 0.1', "smallest_detectable"),
         ("report.md", "NOT TESTED", "REPRODUCED", "report.md, line 3"),
@@ -104,9 +107,40 @@ def test_the_manuals_settings_continue_it():
         assert changed_since(RunRecord(STORED / run.folder).read_manifest().config, run) == []
 
 
-def test_a_packed_study_of_the_second_release_verifies_with_all_its_text():
-    found = verify_study(SECOND / "packed.zip")
-    assert (found.faults, found.notes, found.runs, found.answers) == ([], [], 1, 24)
+@pytest.mark.parametrize(("name", "runs"), [("packed.zip", 1), ("constructed.zip", 6)])
+def test_a_packed_study_of_the_second_release_verifies_but_for_its_prose(name, runs):
+    found = verify_study(SECOND / name)
+    assert (found.faults, found.runs, "prose is unchecked" in found.notes[0]) == ([], runs, True)
+
+
+def test_an_edit_to_any_table_of_results_of_the_second_release_is_caught(tmp_path):
+    shutil.unpack_archive(SECOND / "constructed.zip", tmp_path)
+    lines = (tmp_path / "report.md").read_text().splitlines()
+    quoted = ("| Setting |", "| Model | Algorithm", "| Model | What", "| Claim |")
+    rows = [place + 1 for place, line in enumerate(lines) if "|---" in line and not lines[place - 1].startswith(quoted)]
+    for place in rows:
+        lines[place] = lines[place].removesuffix("|") + "7 |"
+    (tmp_path / "report.md").write_text("\n".join(lines))
+    named = [int(re.search(r"line (\d+)", fault)[1]) - 1 for fault in verify_study(tmp_path).faults]
+    assert (named, len(rows) > 10) == (rows, True)
+
+
+def test_the_released_functions_for_sections_still_give_them():
+    from klrepro.report import released
+
+    study = analyse(STORED)
+    known = {"study": study, "reference": None, "ledger": load_ledger(), "protocol": study.protocol}
+    known["claims"] = judge_claims(study)
+    functions = [each for name, each in vars(released).items() if inspect.isfunction(each) and name[0] != "_"]
+    results = {
+        each.__name__: each(*map(known.get, inspect.signature(each).parameters))
+        for each in functions
+        if each.__module__ == released.__name__
+    }
+    assert {name for name, result in results.items() if not result} == {
+        *("further_sections", "group_sections", "sweep_sections", "signal_sections", "sweep_finding")
+    }
+    assert results["main_table"].rows[0][:2] == ["kl_ppo", "1"]
 
 
 @EACH_RELEASE

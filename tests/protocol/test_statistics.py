@@ -6,6 +6,7 @@ from statsmodels.stats.power import TTestPower
 from statsmodels.stats.proportion import confint_proportions_2indep
 
 from klrepro.analysis.study import analyse
+from klrepro.protocol.crossed import CrossedMean
 from klrepro.protocol.intervals import (
     accuracy_interval,
     gain_interval,
@@ -106,6 +107,25 @@ def test_arms_are_paired_by_seed_and_corrected_by_holm(tmp_path):
     first, lonely, _ = analyse(tmp_path / "mini").comparisons[:3]
     assert (first.a, first.b, first.seeds) == ("kl_ppo", "no_kl", [1, 2, 3])
     assert first.differences == pytest.approx([0.3, 0.4, 0.3])
-    assert first.interval == pytest.approx((1 / 3 - 4.3027 / 30, 1 / 3 + 4.3027 / 30), abs=1e-5)
-    assert (first.p, first.p_holm) == pytest.approx((0.009852, 3 * 0.009852), rel=1e-3)
+    assert first.interval[0] < 1 / 3 - 4.3027 / 30  # which is the t interval over seeds alone
+    assert (first.interval[0] > 0, first.p < 0.05, first.p_holm) == (True, True, pytest.approx(3 * first.p))
     assert (lonely.interval, lonely.p, lonely.note) == (None, None, "One seed gives no interval between arms.")
+
+
+@pytest.mark.parametrize(("seeds", "least"), [(2, 0.89), (3, 0.92), (10, ENOUGH)])
+@pytest.mark.parametrize(("of_seeds", "of_problems"), [(0, 0), (0.03, 0), (0, 0.15), (0.03, 0.15)])
+def test_the_crossed_interval_covers_a_gain_over_seeds_and_problems(seeds, least, of_seeds, of_problems):
+    def draw(rng):
+        before = rng.random(200) < 0.4  # all seeds share their start
+        chance = 0.5 + rng.normal(0, of_seeds, (seeds, 1)) + rng.uniform(-1, 1, 200) * of_problems
+        return CrossedMean.of((rng.random((seeds, 200)) < chance) - before.astype(float), 0.95).interval(0.95)
+
+    assert coverage(0.1, draw) >= least
+
+
+def test_more_seeds_narrow_a_gain_but_never_below_what_the_problems_allow():
+    rng = np.random.default_rng(1)
+    chance = 0.5 + rng.uniform(-0.4, 0.4, 200)
+    few, many = (CrossedMean.of((rng.random((n, 200)) < chance) * 1.0, 0.95).standard_error for n in (4, 400))
+    assert few > 1.2 * many
+    assert many == pytest.approx(chance.std() / math.sqrt(200), rel=0.1)

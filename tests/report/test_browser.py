@@ -1,6 +1,7 @@
 """report.html in headless Chromium."""
 
 import os
+import re
 import shutil
 
 import pytest
@@ -44,6 +45,7 @@ def folder(tmp_path_factory):
     write_record(results, "paper", "grpo", 3, (475, 480, 500), settings="")
     stop = {"status": "stopped", "epochs": 2, "events": [(2, "stopped", {})]}
     write_record(results, "paper", "grpo", 7, (475, 478), settings="", **stop)
+    write_record(results, "paper", "no_kl", 1, (475,), settings="", status="unfinished", epochs=2)
     write_reports(results / "paper", {"gsm8k-test-0000": "<b>A question?</b>", "elsewhere": "Not this study's."})
     return results / "paper"
 
@@ -66,7 +68,7 @@ def page(chromium, folder):
     page.on("pageerror", lambda error: complaints.append(error))
     page.on("request", lambda request: requests.append(request.url))
     page.goto((folder / "report.html").as_uri())
-    expect(page.locator("#count")).to_have_text("1 to 20 of 1319 problems", timeout=60_000)
+    expect(page.locator("#count")).to_have_text("1 to 10 of 1319 problems", timeout=60_000)
     yield page
     assert complaints == []
     assert {url.partition("#")[0] for url in requests if not url.startswith("data:")} == {
@@ -91,16 +93,39 @@ def test_the_filters_choose_the_right_problems(page):
     expect(page.locator("article").first).to_contain_text("gsm8k-test-0739")
     choose(page, outcome="truncated", epoch="1")
     page.click("#next")
-    expect_shown(page, "21 to 26 of 26")
+    expect_shown(page, "11 to 20 of 26")
     choose(page, arm="grpo")
     expect_shown(page, "0", seed="3", epoch="1")
+    for outcome, count in (("right", "1 to 10 of 480"), ("wrong", "1 to 10 of 839"), ("unformatted", "1 to 1 of 1")):
+        choose(page, outcome=outcome)
+        expect_shown(page, count)
+
+
+def test_one_problem_is_found_and_followed_through_every_arm_and_epoch(page):
+    for words, count in (("a QUESTION", "1 to 1 of 1"), ("test-047", "1 to 10 of 10"), ("0476", "1 to 1 of 1")):
+        page.fill("#search", words)
+        expect_shown(page, count)
+    page.click("a.problem")
+    expect(page.locator("#answers h3")).to_have_text(["kl_ppo, seed 1", "no_kl, seed 1 (unfinished)", "grpo, seed 3"])
+    marks = page.locator("#answers .sides > div").evaluate_all("sides => sides.map(side => side.className)")
+    assert marks == ["misformatted", "misformatted", "right", "wrong", "wrong", "right", "right"]
+    page.reload()
+    page.click("#back")
+    expect_shown(page, "1 to 1 of 1", search="0476")
+
+
+def test_the_place_in_the_list_is_kept_across_arms_and_epochs(page):
+    page.goto(page.url + "#outcome=wrong&epoch=0&page=36")
+    expect(page.locator("article").first).to_contain_text("gsm8k-test-0825")
+    for change, count in (({"epoch": "2"}, "81 to 90 of 581"), ({"arm": "grpo"}, "321 to 330 of 819")):
+        choose(page, **change)
+        expect_shown(page, count)
+        expect(page.locator("#answers")).to_contain_text("gsm8k-test-0825")
 
 
 def test_fixed_and_broken_name_their_score_and_agree_with_the_table_of_runs(page):
     choose(page, outcome="fixed")
-    expect(page.locator("#meaning")).to_contain_text(
-        "by the strict score. 64 of these 264 already had the right number"
-    )
+    expect(page.locator("#meaning")).to_contain_text("by the strict score. 64 of these 264 already had the right")
     for score, outcome, count in (
         ("strict", "fixed", 264),
         ("strict", "broken", 1),
@@ -108,15 +133,19 @@ def test_fixed_and_broken_name_their_score_and_agree_with_the_table_of_runs(page
         ("lenient", "broken", 1),
     ):
         choose(page, outcome=outcome, score=score)
-        expect_shown(page, f"1 to {min(20, count)} of {count}")
+        expect_shown(page, f"1 to {min(10, count)} of {count}")
         expect(page.locator("#meaning")).to_contain_text(f"by the {score} score")
         expect(page.locator(f'td[data-label="{outcome.capitalize()}, {score}"]').first).to_have_text(str(count))
+    page.click("#section-every-run")
+    page.locator('td[data-label="Fixed, strict"] a').nth(4).click()
+    expect_shown(page, "1 to 3 of 3", arm="grpo", seed="7", outcome="fixed", score="strict")
+    expect(page.locator("#arm")).to_be_in_viewport()
 
 
 def test_the_choice_survives_back_a_reload_and_a_shared_link(page):
     chosen = {"arm": "grpo", "seed": "3", "outcome": "fixed", "score": "lenient"}
     choose(page, **chosen)
-    expect_shown(page, "1 to 20 of 25")
+    expect_shown(page, "1 to 10 of 25")
     page.click("#next")
     link = page.url
     for leave_and_return in (
@@ -125,35 +154,43 @@ def test_the_choice_survives_back_a_reload_and_a_shared_link(page):
         lambda: (page.goto("about:blank"), page.goto(link)),
     ):
         leave_and_return()
-        expect_shown(page, "21 to 25 of 25", **chosen)
+        expect_shown(page, "11 to 20 of 25", **chosen)
+        assert "outcome=fixed" in page.url
     expect(page.locator("#arm")).to_be_in_viewport()
     choose(page, arm="kl_ppo")
-    expect_shown(page, "1 to 20 of 202")
+    expect_shown(page, "1 to 10 of 202")
     page.go_back()
-    expect_shown(page, "21 to 25 of 25", **chosen)
+    expect_shown(page, "11 to 20 of 25", **chosen)
 
 
-def test_a_link_to_what_is_not_there_shows_what_the_controls_say(page):
-    page.goto(page.url + "#arm=gone&seed=2&epoch=99&outcome=constructor&score=x&page=999")
-    expect_shown(page, "1301 to 1319 of 1319", arm="kl_ppo", seed="2", epoch="2", outcome="all", score="strict")
+def test_a_link_to_what_is_not_there_says_so(page):
+    page.goto(page.url + "#arm=gone&seed=2&epoch=99&outcome=constructor&score=x&page=999&sede=1&problem=none")
+    expect_shown(page, "1311 to 1319 of 1319", arm="kl_ppo", seed="2", epoch="2", outcome="all", score="strict")
+    assert re.findall("'(.*?)'", page.inner_text("#notice")) == ["sede", "gone", "99", "constructor", "x", "none"]
 
 
 def test_a_stopped_run_does_not_hold_later_ones_at_its_epoch(page):
     choose(page, outcome="fixed", arm="grpo", seed="7")
     expect_shown(page, "1 to 3 of 3", epoch="1")
+    expect(page.locator("#state")).to_contain_text("stopped")
+    expect(page.locator("#seed option")).to_have_text(["3", "7 (stopped)"])
     choose(page, seed="3")
-    expect_shown(page, "1 to 20 of 25", epoch="2")
+    expect_shown(page, "1 to 10 of 25", epoch="2")
+    expect(page.locator("#state")).to_be_hidden()
 
 
-def test_paging_works_below_the_list_and_stops_at_the_ends(page):
+def test_paging_works_below_the_list_stops_at_the_ends_and_keeps_the_focus(page):
     choose(page, arm="grpo", outcome="fixed")
-    expect_shown(page, "1 to 20 of 25")
+    expect_shown(page, "1 to 10 of 25")
     page.click("#below .next")
-    expect_shown(page, "21 to 25 of 25")
+    expect_shown(page, "11 to 20 of 25")
     expect(page.locator("article").first).to_be_in_viewport()
-    for button, count, number in (("#previous", "1 to 20", 1), ("#next", "21 to 25", 2)):
-        page.locator(button).evaluate("button => { button.click(); button.click() }")  # before it is drawn again
+    for button, count, number in (("#previous", "1 to 10", 1), ("#next", "21 to 25", 3)):
+        page.focus(button)
+        for _ in range(4):
+            page.keyboard.press("Enter")
         expect_shown(page, f"{count} of 25")
+        expect(page.locator(button)).to_be_focused()
         assert page.url.endswith(f"page={number}")
 
 
@@ -169,13 +206,19 @@ def test_a_phone_opens_on_the_verdict_and_the_contents_lead_everywhere(page):
     assert page.locator(".finding").bounding_box()["y"] < 200
     targets = page.locator("nav a").evaluate_all("links => links.map(link => link.hash.slice(1))")
     assert targets == page.locator("h2").evaluate_all("headings => headings.map(heading => heading.id)")
+    assert page.locator("body > figure").bounding_box()["y"] < 1000
+    assert page.evaluate("document.documentElement.scrollHeight") < 12_000
+    page.get_by_role("link", name="Provenance").click()
+    expect(page.locator(".command")).to_be_in_viewport()
     page.locator("nav a").last.click()
     expect(page.locator("#arm")).to_be_in_viewport()
 
 
 def test_nothing_is_cut_off_at_any_width(page):
     too_wide = "all => all.filter(each => each.scrollWidth > each.clientWidth).map(each => each.innerText.slice(0, 60))"
-    for width in (1280, 768, 390, 320):
+    page.evaluate("dispatchEvent(new Event('beforeprint'))")  # which unfolds every section
+    for width, media in ((1280, "screen"), (768, "screen"), (680, "print"), (390, "screen"), (320, "screen")):
+        page.emulate_media(media=media)
         page.set_viewport_size({"width": width, "height": 700})
         assert (width, page.locator("html, .table").evaluate_all(too_wide)) == (width, [])
     cell = page.locator('td[data-label="Format part"]').first
@@ -188,7 +231,7 @@ def test_what_does_not_fit_is_left_out_last_and_said(folder):
     study = analyse(folder)
     whole = build_browser(study, {"gsm8k-test-0001": "?", "elsewhere": "?"})
     cut = build_browser(study, {}, budget=sum(len(chunk.packed) for chunk in whole.chunks) - 1)
-    assert [chunk.epoch for chunk in cut.chunks] == [0, 2] * 4 + [0, 1] + [1] * 3
-    assert "holds 13 of the 14 test evaluations" in cut.omissions
+    assert [chunk.epoch for chunk in cut.chunks] == [0, 2, 0] + [0, 2] * 3 + [0, 1] + [1] * 3
+    assert "holds 14 of the 15 test evaluations" in cut.omissions
     assert ("not at hand" in cut.omissions, "not at hand" in whole.omissions) == (True, False)
     assert list(unpack(whole.questions)) == ["gsm8k-test-0001"]

@@ -4,17 +4,19 @@ import shutil
 import string
 import subprocess
 from dataclasses import replace
+from functools import partial
 
 import pytest
 from matplotlib.figure import Figure
 
 from klrepro.analysis.arms import average_arm
 from klrepro.analysis.study import analyse
-from klrepro.report.accuracy_charts import by_epoch
+from klrepro.report.accuracy_charts import draw_by_epoch
 from klrepro.report.drawing import render_chart
 from klrepro.report.escaping import latex_text
 from klrepro.report.exports import main_table_as_latex
 from klrepro.report.names import arm_labels
+from klrepro.report.parts import Chart
 from records import SMALL, write_record
 
 HOSTILE = [string.punctuation, r"\input{x}^^M%", "[1]*", "}\\\\&", "é ñ ş þ 中文 🙂 λ\u0301 \u202e\x00\n\n", "a--b?`''"]
@@ -33,11 +35,12 @@ def study_of(tmp_path_factory):
 
 
 def test_arms_are_named_for_what_they_ran_and_stay_apart(tmp_path, study_of):
-    assert list(arm_labels(study_of("kl_ppo_lr_x3", "target_0.02", "_a", "a")).values()) == [
+    assert list(arm_labels(study_of("kl_ppo_lr_x3", "target_0.02", "_a", "a", "kl_ppo_strong_lr_x4")).values()) == [
         "PPO with KL, learning rate x3",
         "PPO with KL, target 0.02",
         "PPO with KL, a (_a)",
         "PPO with KL, a (a)",
+        "PPO with KL, strong KL term, learning rate x4",
     ]
     write_record(tmp_path, settings=f"{SMALL} kl.placement=none")
     assert arm_labels(analyse(tmp_path / "mini")) == {"kl_ppo": "PPO without KL"}
@@ -61,5 +64,5 @@ def test_the_latex_table_compiles_with_any_name(tmp_path, study_of):
 def test_a_name_that_starts_with_an_underscore_is_in_the_legend(study_of, monkeypatch):
     shown = []
     monkeypatch.setattr(Figure, "savefig", lambda figure, *_, **__: shown.extend(figure.legends[0].get_texts()))
-    render_chart(by_epoch(study_of("_mine", "other"), None)[0], ["png"])
+    render_chart(Chart("", "", partial(draw_by_epoch, study_of("_mine", "other"), None, "strict")), ["png"])
     assert [text.get_text() for text in shown] == ["_mine", "other"]

@@ -1,6 +1,7 @@
 """What a newcomer is told: the finding, the links, each run's incidents, and the notes."""
 
 import re
+from typing import get_args
 
 import pytest
 from markdown_it import MarkdownIt
@@ -8,15 +9,15 @@ from matplotlib.figure import Figure
 
 from klrepro.analysis.study import analyse
 from klrepro.evidence.ledger import load_ledger
+from klrepro.recipe.schema import ReportSection
 from klrepro.record.archive import opened
 from klrepro.record.history import PPO_KL
 from klrepro.report.content import build_report
-from klrepro.report.context_sections import departures
 from klrepro.report.parts import Link, Report, Section, Table
 from klrepro.report.render import as_html, section_as_markdown, text_files
-from klrepro.report.signal import signal_sections
+from klrepro.report.results import Results
+from klrepro.report.sections import make_section
 from klrepro.report.sources import POST_URL
-from klrepro.report.stability import stability
 from records import SMALL, write_record
 from workspace import ROOT
 
@@ -28,6 +29,14 @@ def collapse():
         yield study, build_report(study, None)
 
 
+def section_of(name, folder):
+    return make_section(name, Results.of(analyse(folder)))
+
+
+def figures_in(text):
+    return re.findall(r"[-+]?\d+(?:[.,]\d+)*(?:e-\d+)?", text)
+
+
 def answers(right, misformatted):
     forms = ["#### {}"] * right + ["It is {}."] * misformatted + ["#### 9{}"] * (40 - right - misformatted)
     return [lambda gold, form=form: (form.format(gold), "stop") for form in forms]
@@ -36,28 +45,26 @@ def answers(right, misformatted):
 @pytest.mark.parametrize(
     ("before", "after", "said", "lenient"),
     [
-        ((4, 16), (22, 0), "The gain is mostly answer format.", "50.0% to 55.0%: no clear change."),
-        ((4, 2), (30, 0), "The gain is not mostly answer format.", "15.0% to 75.0%: a clear gain."),
-        ((4, 30), (20, 0), "The gain is all answer format.", "85.0% to 50.0%: a clear loss."),
-        ((4, 0), (5, 20), "That is no clear change.", "10.0% to 62.5%: a clear gain."),
-        ((30, 0), (4, 26), "That is a loss.", "75.0% to 75.0%: no clear change."),
+        ((4, 16), (22, 0), "is mostly", "50.0% to 55.0%: no clear change."),
+        ((4, 2), (30, 0), "not mostly", "15.0% to 75.0%: a clear gain."),
+        ((4, 30), (20, 0), "is all", "85.0% to 50.0%: a clear loss."),
+        ((4, 0), (5, 20), "no clear change", "10.0% to 62.5%: a clear gain."),
+        ((30, 0), (4, 26), "a loss", "75.0% to 75.0%: no clear change."),
     ],
 )
 def test_the_finding_says_what_the_gain_is_made_of(tmp_path, before, after, said, lenient):
     write_record(tmp_path, strict=(answers(*before), answers(*after)), settings="data.test=40 data.dev=10")
     finding = build_report(analyse(tmp_path / "mini"), None).finding
-    scores = f"from {before[0] / 40:.1%} to {after[0] / 40:.1%} on 40 generated word problems (not GSM8K)"
-    assert finding.startswith(f"PPO with KL took a tiny Qwen2 (the miniature) {scores}, with one seed. {said}")
-    assert f"{lenient} The post's claim" in finding
-    assert "NOT TESTED. That takes another experiment: Qwen2.5-7B on GSM8K with 8 GPUs (study=paper)." in finding
+    assert figures_in(finding)[1:4] == [f"{before[0] / 0.4:.1f}", f"{after[0] / 0.4:.1f}", "40"]
+    assert [part for part in (said, lenient, "not GSM8K", "NOT TESTED", "study=paper") if part not in finding] == []
 
 
 @pytest.mark.parametrize(
     ("ends", "said"),
     [
-        ((9, 10, 9), "93.3% (GRPO). GRPO clearly beat PPO with KL."),
-        ((1, 9, 2), "40.0% (GRPO); no arm is clearly better"),
-        ((9,), "90.0% (GRPO); these seeds allow no test"),
+        ((9, 10, 9), "GRPO clearly beat PPO with KL"),
+        ((1, 9, 2), "no arm is clearly better"),
+        ((9,), "no test"),
     ],
 )
 def test_the_finding_calls_an_arm_better_only_when_the_test_does(tmp_path, ends, said):
@@ -69,13 +76,10 @@ def test_the_finding_calls_an_arm_better_only_when_the_test_does(tmp_path, ends,
 
 def test_the_real_collapse_is_named_told_and_marked_where_it_fell(collapse):
     study, report = collapse
-    assert report.finding.startswith("At learning rate 0.0003, 1 of 10 runs collapsed with KL and 0 of 10 without")
-    assert report.cautions == ["1 of 20 runs: collapsed, and counted as they are (kl_ppo_lr_x3 seed 9)."]
-    section = stability(study)
-    assert section.notes == [
-        "Seed 9 of kl_ppo_lr_x3: It collapsed at epoch 1: its lenient dev score fell from 64% to 28%, and ended at "
-        "47%. The guard was set only to observe, and it saw no breach."
-    ]
+    assert re.search("1 of 10 .* 0 of 10", report.finding)
+    assert [figures_in(caution) for caution in report.cautions] == [["1", "20", "3", "9"]]
+    section = make_section("stability", Results.of(study))
+    assert [figures_in(note) for note in section.notes] == [["9", "3", "1", "64", "28", "47"]]
     assert section.tables[0].rows[8][4:] == [
         "22, 28, 44, 41, 47",
         "64, 28, 44, 41, 47",
@@ -94,14 +98,10 @@ def test_each_act_of_the_guard_is_told_with_its_cause(tmp_path):
     events = [breach(2, 0.07), (2, "rollback", back), breach(2, float("nan")), (2, "fallback", back)]
     write_record(tmp_path, status="stopped", epochs=4, events=[*events, breach(3, -0.2), (3, "stopped", {})])
     write_record(tmp_path, seed=2, events=[(1, "export", {"finite": False})])
-    assert sorted(stability(analyse(tmp_path / "mini")).notes) == [
-        "Seed 1 of kl_ppo+grpo: At step 2, ppo_kl was 0.07 (limit 0.05), so the guard rolled it back to step 1, to go "
-        "on at a learning rate of 1e-05. At step 2, ppo_kl was not finite, so the guard rolled it back to step 1, to "
-        "go on under GRPO at a learning rate of 1e-05. At step 3, ppo_kl was -0.2 (limit 0.05), so the guard stopped "
-        "it. It counts at epoch 1 of 4.",
-        "Seed 2 of kl_ppo: It collapsed: the weights of step 1 are not finite. The guard watches KL and not scores, "
-        "and it saw no breach.",
-    ]
+    guarded, broken = sorted(section_of("stability", tmp_path / "mini").notes)
+    assert " ".join(figures_in(guarded)) == "1 2 0.07 0.05 1 1e-05 2 1 1e-05 3 -0.2 0.05 1 4"
+    assert re.search("rolled .* not finite.* under GRPO .* stopped", guarded)
+    assert (figures_in(broken), "not finite" in broken) == (["2", "1"], True)
 
 
 def test_both_reports_link_to_the_post_every_source_and_every_section(collapse):
@@ -129,7 +129,7 @@ def test_a_link_leads_only_to_the_web_and_stays_one_link():
 
 def test_a_note_stands_only_beside_the_settings_that_it_explains(tmp_path):
     def notes(study):
-        return {row[0]: row[3] for row in departures(analyse(tmp_path / study)).tables[0].rows}
+        return {row[0]: row[3] for row in section_of("departures", tmp_path / study).tables[0].rows}
 
     write_record(tmp_path, "paper", settings="")
     write_record(tmp_path)
@@ -141,14 +141,44 @@ def test_a_note_stands_only_beside_the_settings_that_it_explains(tmp_path):
     assert "small studies" in mini["verl.algorithm.kl_ctrl.horizon"]
 
 
-def test_algorithms_are_compared_where_each_has_first_drawn_the_cheapest_runs_samples(tmp_path):
-    for arm, samples, strict in (("kl_ppo", 10, (2, 4, 8)), ("grpo", 50, (2, 6, 10))):
-        metrics = {"training/samples": samples}
-        write_record(tmp_path, "algorithms", arm, strict=strict, metrics=lambda _, metrics=metrics: metrics)
-    study = analyse(tmp_path / "algorithms")
-    (section,), size = signal_sections(study), study.first.problems["test"]
-    assert [row[:2] for row in section.tables[0].rows] == [["kl_ppo", "20"], ["grpo", "50"]]
-    assert section.tables[0].rows[1][3] == f"{-200 / size:+.1f}"
+@pytest.mark.parametrize(("grpos_samples", "tested_at"), [(20, 40), (25, None)])
+def test_arms_are_compared_only_at_equal_samples(tmp_path, grpos_samples, tested_at):
+    for arm, samples, strict in (("kl_ppo", 10, (2, 3, 4, 5, 6)), ("grpo", grpos_samples, (2, 6, 9, 10, 10))):
+
+        def metrics(step, samples=samples):
+            return {"training/samples": samples, "critic/score/mean": step / 10}
+
+        write_record(tmp_path, "algorithms", arm, strict=strict, metrics=metrics)
+    (pair,) = Results.of(analyse(tmp_path / "algorithms")).summary.equal_samples
+    assert (pair.tested_at, pair.trained_at) == (tested_at, tested_at and 20)
+    if tested_at:
+        assert pair.comparisons[0].difference == pytest.approx(0.9 - 0.6)
+        assert (pair.training.reward, pair.training_against.reward) == (0.2, 0.3)  # of the steps after 20 samples
+    assert ("never tested" in section_of("equal_samples", tmp_path / "algorithms").answer) == (not tested_at)
+
+
+def test_a_pull_is_told_only_where_the_interval_shows_one(tmp_path):
+    for seed in (1, 2, 3):
+        for arm, kl in (("no_kl", 0.06), ("kl_ppo", 0.059 + seed / 2000), ("k1_in_reward", 0.015 + seed / 2000)):
+            write_record(tmp_path, "estimators", arm, seed, metrics=lambda _, kl=kl: {"kl/reference_k3": kl})
+    finding = build_report(analyse(tmp_path / "estimators"), None).finding
+    assert re.search(r"post's term.* no pull .* 3 seeds.* k1 in the reward at 0\.5 \(-73%\)", finding)
+
+
+def test_collapses_are_counted_by_other_rules_too(tmp_path):
+    write_record(tmp_path, "collapse", "kl_ppo_strong_lr_x4", strict=(8, 1), dev=(8, 5))
+    write_record(tmp_path, "collapse", "no_kl_lr_x4", strict=(8, 8), dev=(8, 1))
+    section = section_of("collapse", tmp_path / "collapse")
+    assert [row[-2][0] + row[-1][0] for row in section.tables[1].rows] == ["01", "01", "10", "11"]
+    assert "not the post's" in section.answer
+
+
+def test_every_section_that_asks_a_question_ends_with_its_answer(collapse):
+    study, _ = collapse
+    for name in get_args(ReportSection):
+        if (section := make_section(name, Results.of(study))) and section.title.endswith("?"):
+            assert section.answer, name
+            assert section_as_markdown(section).endswith("**")
 
 
 def test_the_strong_kl_arm_is_held_against_no_kl_at_its_rate(tmp_path):

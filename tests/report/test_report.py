@@ -1,6 +1,8 @@
 import csv
 import json
+import re
 import shlex
+import shutil
 import subprocess
 import sys
 
@@ -9,12 +11,18 @@ from markdown_it import MarkdownIt
 
 from klrepro.analysis.study import analyse
 from klrepro.analysis.summary import find_reference, summarise
+from klrepro.analysis.training import entropy_per_token
+from klrepro.plan.runs import make_plan
+from klrepro.recipe.load import parse_settings
 from klrepro.record.manifest import Source
 from klrepro.report.content import build_report
 from klrepro.report.drawing import render_chart
 from klrepro.report.escaping import csv_text, latex_text
-from klrepro.report.render import as_html, text_files, write_reports
+from klrepro.report.render import as_html, headline, text_files, write_reports
+from klrepro.tasks import SCORER_VERSION
+from klrepro.util.errors import InputError
 from klrepro.util.terminal import printable
+from klrepro.verify.study import verify_study
 from klrepro.workflow.request import read_request
 from records import SMALL, expect_run, write_record
 
@@ -25,8 +33,8 @@ def report_of(folder, reference=None):
     return report, text_files(study, report)["report.md"]
 
 
-def section(report, title):
-    return next(each for each in report.sections if each.title == title)
+def section(report, name):
+    return next(each for each in report.sections if each.name == name)
 
 
 def drawn(chart):
@@ -51,12 +59,7 @@ def test_the_files_come_from_the_stored_answers(tmp_path):
     ]
     for name in ("report.md", "report.html"):
         text = (folder / name).read_text()
-        assert (
-            text.index("NOT TESTED")
-            < text.rindex("What ran")
-            < text.rindex("Verdicts")
-            < text.index("80.0% (49.0 to 94.3)")
-        )
+        assert text.index("NOT TESTED") < text.index("80.0% (49.0 to 94.3)") < text.rindex("What ran")
     for chart in report_of(folder)[0].charts:
         assert (folder / f"figures/{chart.name}.png").read_bytes().startswith(b"\x89PNG")
         assert b"/Type3" not in (folder / f"figures/{chart.name}.pdf").read_bytes()
@@ -101,10 +104,10 @@ def test_a_troubled_study_says_so_at_the_top_and_in_its_figures(tmp_path):
     ]
     assert "| kl_ppo | 1 | stopped, collapsed | 2 of 4 |" in markdown
     assert "| 1 | 1e-05 |" in markdown
-    assert {"alert", "target", "stable"} <= drawn(section(report, "KL").charts[0])
-    for title in ("Accuracy", "Stability", "KL", "Length and entropy"):
+    assert {"alert", "target", "stable"} <= drawn(section(report, "kl").charts[0])
+    for name in ("accuracy", "stability", "kl", "behaviour"):
         marks = {f"{mark}: kl_ppo seed 1" for mark in ("collapsed", "rollback", "stopped")}
-        assert marks <= drawn(section(report, title).charts[0])
+        assert marks <= drawn(section(report, name).charts[0])
 
 
 def test_a_study_without_one_step_still_gets_a_report(tmp_path):
@@ -117,25 +120,25 @@ def test_a_study_without_one_step_still_gets_a_report(tmp_path):
 )
 def test_the_claimed_scores_are_drawn_only_where_the_claim_applies(tmp_path, study, settings, shown):
     write_record(tmp_path, study, settings=settings)
-    labels = drawn(section(report_of(tmp_path / study)[0], "Accuracy").charts[0])
+    labels = drawn(section(report_of(tmp_path / study)[0], "accuracy").charts[0])
     assert ({"claimed 36%", "claimed 56%"} <= labels) == shown
 
 
 @pytest.mark.parametrize(
-    ("sweep", "arms", "cell", "opening"),
+    ("sweep", "arms", "cell", "figure"),
     [
-        ("kl_target", ["target_0.015", "target_0.02"], "| target_0.02 | 50% |", "Mean KL to the reference ranged from"),
-        ("overlap", ["overlap_0.1"], "| overlap_0.1 | - | 0.000481 | 100 |", "PPO with KL, overlap 0.1, took"),
+        ("kl_target", ["target_0.015", "target_0.02"], "| target_0.02 | 50% |", "0.0105"),
+        ("overlap", ["overlap_0.1"], "| overlap_0.1 | - | 0.000481 | 100 |", "0.000481"),
         (
             "collapse",
             ["kl_ppo_lr_x10", "no_kl_lr_x10"],
             "| 0.001 | 0 of 1 | 0 of 1 | undefined (0 to infinity) | 23 ",
-            "At learning rate 0.001, 0 of 1 runs collapsed with KL and 0 of 1 without, which does not show",
+            "0 of 1",
         ),
-        ("throughput", ["separate_groups"], "| separate_groups | 100 | - | - |", "PPO with KL, separate groups, took"),
+        ("throughput", ["separate_groups"], "| separate_groups | 100 | - | - |", "100"),
     ],
 )
-def test_each_sweep_has_its_own_answer(tmp_path, sweep, arms, cell, opening):
+def test_each_sweep_has_its_own_answer(tmp_path, sweep, arms, cell, figure):
     for arm in arms:
         write_record(
             tmp_path,
@@ -146,8 +149,11 @@ def test_each_sweep_has_its_own_answer(tmp_path, sweep, arms, cell, opening):
         )
     report, markdown = report_of(tmp_path / sweep)
     assert cell in markdown
-    assert report.finding.startswith(opening)
-    assert render_chart(report.sections[2].charts[0], ["png"])["png"].startswith(b"\x89PNG")
+    first = report.sections[0]
+    assert (first.name, first.folded, first.charts[0]) == (sweep, False, report.figure)
+    assert figure in first.answer
+    assert report.finding.startswith(first.answer)
+    assert render_chart(report.figure, ["png"])["png"].startswith(b"\x89PNG")
 
 
 def test_departures_and_the_command_follow_the_record(tmp_path):
@@ -159,14 +165,14 @@ def test_departures_and_the_command_follow_the_record(tmp_path):
         settings=f"{SMALL} actor.lr=2e-5 kl.target=0.5 +verl.data.mm_processor_kwargs.b=[1,2]",
     )
     report = report_of(tmp_path / "collapse")[0]
-    rows = {row[0]: row[1:3] for row in section(report, "Departures from the post").tables[0].rows}
+    rows = {row[0]: row[1:3] for row in section(report, "departures").tables[0].rows}
     assert (rows["kl.target"], rows["actor.lr"], rows["verl.data.mm_processor_kwargs.b"]) == (
         ["0.02", "0.5"],
         ["not given", "0.0002"],
         ["not given", "[1,2]"],
     )
     assert "kl.coef" not in rows
-    request = read_request(dict(word.split("=", 1) for word in shlex.split(section(report, "Provenance").command)[6:]))
+    request = read_request(dict(word.split("=", 1) for word in shlex.split(section(report, "provenance").command)[6:]))
     assert (request.study, request.settings["arms"], request.settings["first_seed"]) == ("collapse", "no_kl_lr_x10", 3)
     assert (request.settings["actor.lr"], request.settings["+verl.data.mm_processor_kwargs.b"]) == (2e-5, [1, 2])
 
@@ -179,8 +185,9 @@ def test_a_reference_result_is_shown_beside_the_same_study(tmp_path, monkeypatch
     write_record(tmp_path)
     report, markdown = report_of(tmp_path / "mini", find_reference(analyse(tmp_path / "mini"), tmp_path / "mini"))
     assert ("| kl_ppo | 60.0% (31.3 to 83.2) | 90.0% (" in markdown) == is_shown
-    assert ("reference result" in drawn(section(report, "Accuracy").charts[0])) == is_shown
-    assert find_reference(analyse(reference / "mini"), reference / "mini") is None
+    assert ("reference result" in drawn(section(report, "accuracy").charts[0])) == is_shown
+    copy = shutil.copytree(reference / "mini", tmp_path / "copy")
+    assert [find_reference(analyse(folder), folder) for folder in (reference / "mini", copy)] == [None, None]
 
 
 def test_names_stay_text(tmp_path):
@@ -213,4 +220,46 @@ def test_the_method_is_described_from_the_records(tmp_path):
     text = " ".join(section.text for section in build_report(analyse(tmp_path / "mini"), None).sections)
     assert "Sampled at temperature 0.7, 1-shot (kl_ppo) and Greedy, zero-shot (grpo) answers" in text
     assert "64 answers to 64 prompts (kl_ppo) and 320 answers to 64 prompts (grpo)" in text
-    assert "the function by_length of mine.py (kl_ppo) and the strict score, or 0.1 for a wrong number" in text
+    assert "the function by_length of mine.py (kl_ppo) and the strict score, or 0.1 for a wrong" in text
+
+
+def test_a_users_own_study_is_not_about_the_post_and_its_command_plans_the_same_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "my work").mkdir()
+    (tmp_path / "my work/own.yaml").write_text("purpose: mine\nbase: mini\narms: [grpo]\nseeds: 1\n")
+    record = write_record(tmp_path, "my work/own.yaml", "grpo", settings=f"{SMALL} actor.lr=2e-5")
+    report, markdown = report_of(tmp_path / "own")
+    assert re.findall(r"(?i)\bpost\b|claim|36%|GSM8K(?!\))", markdown) == []
+    assert "claim" not in headline(write_reports(tmp_path / "own"))
+    assert ["Changed settings", "actor.lr=2e-05, data.dev=10, data.test=10"] in section(report, "what_ran").tables[
+        0
+    ].rows
+    _, _, study, *flags = shlex.split(section(report, "provenance").command)
+    settings = [
+        value if flag == "--set" else f"{flag[2:]}={value}" for flag, value in zip(flags[::2], flags[1::2], strict=True)
+    ]
+    (run,) = make_plan(study, parse_settings(settings)).runs
+    assert run.config == record.read_manifest().config
+
+
+def test_a_study_that_trains_nothing_lists_no_training_problems(tmp_path):
+    write_record(tmp_path, "start", "untrained", strict=(2,))
+    rows = dict(section(report_of(tmp_path / "start")[0], "what_ran").tables[0].rows)
+    assert (rows["Problems"], rows["Scorer"]) == ("gsm8k: 10 dev, 10 test", f"version {SCORER_VERSION}")
+
+
+def test_entropy_is_per_token_however_verl_sums_it(tmp_path):
+    logged = {"actor/entropy": 0.5 * 20 / 32, "response_length/mean": 20}
+    write_record(tmp_path, arm="dr_grpo", metrics=lambda step: logged)
+    (run,) = analyse(tmp_path / "mini").runs
+    assert entropy_per_token(run.steps[0], run.manifest) == pytest.approx(0.5)
+
+
+def test_seeds_of_different_recipes_are_never_averaged(tmp_path):
+    write_record(tmp_path)
+    write_record(tmp_path, seed=2, settings=f"{SMALL} micro_batch=16")
+    write_reports(tmp_path / "mini")
+    write_record(tmp_path, seed=3, settings=f"{SMALL} actor.lr=0.5")
+    with pytest.raises(InputError, match=r"actor\.lr is 0\.0001 and 0\.5"):
+        write_reports(tmp_path / "mini")
+    assert "no seeds of one recipe" in verify_study(tmp_path / "mini").faults[0]

@@ -25,7 +25,7 @@ def test_the_examples_are_the_first_of_each_kind_and_stay_text(tmp_path):
     record = write_record(tmp_path, strict=(before, after), report=ReportNotes(examples=1))
     (table,) = sections(tmp_path / "mini")["Answers before and after"].tables
     ids = [answer.id for answer in record.read_answers("test", 0)]
-    assert [(row[0].partition("(")[2], row[1]) for row in table.rows] == [
+    assert [(row[1].partition("(")[2], row[2]) for row in table.rows] == [
         ("2 of 10)", ids[1]),
         ("1 of 10)", ids[3]),
         ("1 of 10)", ids[4]),

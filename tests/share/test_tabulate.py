@@ -5,12 +5,13 @@ import json
 import shutil
 import subprocess
 
+import numpy as np
 import pytest
 from matplotlib.figure import Figure
-from scipy import stats
 from typer.testing import CliRunner
 
 from klrepro.cli import app
+from klrepro.protocol.crossed import CrossedMean
 from klrepro.record.manifest import Source
 from klrepro.share.tabulate.command import tabulate
 from klrepro.share.tabulate.figure import draw
@@ -54,15 +55,15 @@ def test_the_command_pairs_by_seed_across_folders_and_writes_every_format(tmp_pa
     assert row["gain"]["strict"]["difference"] == pytest.approx(0.425)
 
     old, new = (each for each in found["comparisons"] if each["score"] == "strict")
-    test = stats.ttest_rel([0.8, 0.9, 0.7], [0.4] * 3)
+    test = CrossedMean.of(np.array([[4 <= row < end for row in range(10)] for end in (8, 9, 7)], dtype=float), 0.95)
     assert (new["a"], new["b"], new["seeds"]) == ("Old: no_kl", "lr=1e-5", [1, 2, 3])
-    assert [new["difference"], *new["interval"]] == pytest.approx([0.4, *test.confidence_interval()])
-    assert (new["p_holm"], old["p_holm"]) == pytest.approx((2 * test.pvalue, old["p"]))
+    assert [new["difference"], *new["interval"]] == pytest.approx([0.4, *test.interval(0.95)])
+    assert (new["p_holm"], old["p_holm"]) == pytest.approx((2 * test.p, min(1, max(old["p"], 2 * test.p))))
 
     *_, baseline, line = csv.DictReader((tmp_path / "table.csv").open())
     wanted = {"strict_start": 0.2, "strict_end": 0.625, "lenient_end": 0.725, "strict_difference": 0.4, "samples": 128}
     assert ({key: float(line[key]) for key in wanted}, baseline["strict_difference"]) == (wanted, "")
-    assert "| lr=1e-5 | 3 | +40.0 (+15.2 to +64.8) | 0.04 |" in (tmp_path / "table.md").read_text()
+    assert "| lr=1e-5 | 3 | +40.0 (+6.6 to +73.4) |" in (tmp_path / "table.md").read_text()
     assert "lr=1e-5 & 4 & 2 & 128 & strict & 20.0\\% & 62.5\\% & +42.5" in (tmp_path / "table.tex").read_text()
     assert [(tmp_path / f"figure.{end}").read_bytes()[1:4] for end in ("png", "pdf")] == [b"PNG", b"PDF"]
 
@@ -159,3 +160,17 @@ def test_the_latex_compiles_and_the_figure_draws_with_any_label(tmp_path):
     (tmp_path / "page.tex").write_text(page)
     done = subprocess.run(["pdflatex", "-interaction=nonstopmode", "page.tex"], cwd=tmp_path, capture_output=True)
     assert done.returncode == 0, done.stdout
+
+
+def test_it_replaces_only_what_it_wrote_and_nobody_edited(tmp_path):
+    (tmp_path / "table.tex").write_text("mine")
+    with pytest.raises(InputError, match=r"table\.tex is not as klrepro wrote it"):
+        tabulate(["a/mini"], out=tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == ["table.tex"]
+    (tmp_path / "table.tex").unlink()
+    tabulate(["a/mini"], out=tmp_path)
+    tabulate(["Other=a/mini"], out=tmp_path)
+    assert "Other" in (tmp_path / "table.md").read_text()
+    (tmp_path / "table.md").write_text("my notes")
+    with pytest.raises(InputError, match=r"table\.md"):
+        tabulate(["a/mini"], out=tmp_path)

@@ -12,9 +12,11 @@ from typer.testing import CliRunner
 from klrepro.cli import app
 from klrepro.record import archive, parallel
 from klrepro.record.archive import ARCHIVE, opened
+from klrepro.record.evaluations import Note, StoredEvaluation
+from klrepro.record.store import RunRecord
 from klrepro.report.render import write_reports
 from klrepro.share.client import Target
-from klrepro.share.pack import pack_study
+from klrepro.share.pack import pack_study, unpack_study
 from klrepro.share.publish import publish_study
 from klrepro.share.tabulate.command import tabulate
 from klrepro.util.errors import InputError, KlreproError
@@ -170,3 +172,55 @@ def test_reading_on_every_core_finds_the_same(study, tmp_path, monkeypatch):
     monkeypatch.setattr(parallel, "_WORTH_PROCESSES_BYTES", 0)
     assert [verify_study(folder) for folder in (study, tmp_path / "cut")] == alone
     assert [bool(found.faults) for found in alone] == [False, True]
+
+
+def test_a_loose_archive_is_verified_or_named(packed):
+    shutil.copy(packed / ARCHIVE, "reference/copy.zip")
+    rezipped(packed, lambda _: {"a.txt": "a"}).rename("reference/photos.zip")
+    rezipped(packed, lambda files: files | {ANSWERS: b""}).rename("reference/edited.zip")
+    found = {Path(each.folder).name: (each.checked, bool(each.faults)) for each in verify_all(Path("reference"))}
+    assert found == {
+        "mini": (True, False),
+        "copy.zip": (True, False),
+        "edited.zip": (True, True),
+        "photos.zip": (False, False),
+    }
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_packing_does_not_replace_a_study_whose_archive_is_elsewhere(study, packed, tmp_path):
+    (packed / ARCHIVE).unlink()
+    write_record(tmp_path / "other")
+    before = contents(packed.parent)
+    with pytest.raises(InputError, match="stands for another archive"):
+        pack_study(tmp_path / "other/mini", packed)
+    assert contents(packed.parent) == before
+    pack_study(study, packed, URL)
+
+
+def test_a_partial_copy_does_not_replace_the_whole(study, tmp_path):
+    whole = shutil.copytree(study, tmp_path / "whole")
+    record = RunRecord(whole / "kl_ppo/seed-1")
+    note = Note(of=record.read_manifest().run_id, epoch=1, shots=0, engine="transformers")
+    StoredEvaluation(whole, "kl_ppo-seed-1").write(note, record.read_answers("test", 1))
+    pack_study(whole, tmp_path / "packed")
+    with pytest.raises(InputError, match=r"holds evaluations/kl_ppo-seed-1\.json, which this copy lacks"):
+        pack_study(study, tmp_path / "packed")
+
+
+def test_a_full_disk_or_an_interruption_leaves_no_part(study, packed):
+    before = contents(packed.parent)
+    with mock.patch("zipfile.ZipFile.writestr", side_effect=OSError(28, "No space left")), pytest.raises(OSError):
+        pack_study(study, packed)
+    assert contents(packed.parent) == before
+
+    def copy_one_arm(source, target, **_):
+        (target / "kl_ppo").mkdir()
+        raise KeyboardInterrupt
+
+    with mock.patch("shutil.copytree", copy_one_arm), pytest.raises(KeyboardInterrupt):
+        unpack_study(packed, Path("unpacked/mini"))
+    assert list(Path("unpacked").iterdir()) == []

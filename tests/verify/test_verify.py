@@ -6,17 +6,21 @@ import subprocess
 import sys
 
 import pytest
+from jinja2 import FileSystemLoader
 
+from klrepro.evidence.ledger import LEDGER_FILE
 from klrepro.record.answers import Answer
 from klrepro.record.evaluations import Note, StoredEvaluation
 from klrepro.record.golds import GOLDS_FILE, describe_golds
 from klrepro.record.store import RunRecord, find_records
 from klrepro.report.browser import pack, unpack
+from klrepro.report.pages import read_page
 from klrepro.report.render import write_reports
+from klrepro.report.templates import WORDING
 from klrepro.tasks.prepare import load_splits
 from klrepro.util.digests import digest_of_value
 from klrepro.util.errors import InputError
-from klrepro.util.paths import REFERENCE_RESULTS
+from klrepro.util.paths import PACKAGE
 from klrepro.verify.study import verify_study
 from records import SMALL, planned_run, write_record
 from workspace import ROOT
@@ -164,8 +168,10 @@ def test_an_untouched_study_verifies_without_torch_and_without_a_write(folder, w
         (replace("report.html", ">not tested<", ">reproduced<"), "report.html, line "),
         (replace("tables/main.csv", "0.800000", "0.900000"), "main.csv, line 3"),
         (replace("tables/main.tex", "80.0", "90.0"), "main.tex, line 11"),
-        (replace("report.html", "https://blog.", "https://other."), "it has 'https://other."),
-        (replace("report.html", "from 20.0% to 60.0%", "from 20.0% to 90.0%"), "report.html, line "),
+        (replace("report.html", "https://blog.", "https://other."), "report.html: its text has changed"),
+        (replace("report.html", "from 20.0% to 60.0%", "from 20.0% to 90.0%"), "report.html: its text has changed"),
+        (edit_json("summary.json", lambda s: s["claims"][0].update(reason="It holds.")), "a reason or a note"),
+        (edit_json("summary.json", lambda s: s.pop("report")), "summary.json, report"),
         (edit_the_pages_answers, "epoch 1: they differ from the records, first in generated-test-0004"),
     ],
 )
@@ -264,8 +270,34 @@ def test_the_packaged_digests_are_the_datas(request, dataset):
     assert json.loads(GOLDS_FILE.read_text())[dataset] == describe_golds(splits)
 
 
-def test_reports_are_compared_by_what_they_say(tmp_path):
-    folder = shutil.copytree(REFERENCE_RESULTS / "pilot", tmp_path / "pilot")
+def test_rewording_and_a_longer_ledger_leave_stored_results_verified(folder, monkeypatch, tmp_path):
+    wording = shutil.copytree(PACKAGE / "report/wording", tmp_path / "wording")
+    for template in wording.iterdir():
+        template.write_text(template.read_text().replace("Accuracy", "Scores").replace("test accuracy", "score"))
+    monkeypatch.setattr(WORDING, "loader", FileSystemLoader(wording))
+    (tmp_path / "ledger.yaml").write_text(LEDGER_FILE.read_text() + "  - {model: m, what: w, score: 0.5, url: u}\n")
+    monkeypatch.setattr("klrepro.evidence.ledger.LEDGER_FILE", tmp_path / "ledger.yaml")
+    assert verify_study(folder).faults == []
+    before = (folder / "report.md").read_text()
+    write_reports(folder)
+    assert ("## Scores" in before, "## Scores" in (folder / "report.md").read_text()) == (False, True)
+
+
+def test_a_table_is_recomputed_even_if_its_checksum_was_forged(folder):
+    replace("report.md", "80.0% (49", "90.0% (49")(folder)
+    forged = read_page("report.md", (folder / "report.md").read_text()).checksum
+    edit_json("summary.json", lambda summary: summary["report"]["checksums"].update({"report.md": forged}))(folder)
+    (fault,) = verify_study(folder).faults
+    assert "where the records give '80.0% (49" in fault
+
+
+def test_the_files_that_macos_adds_are_passed_over(folder):
+    for path in [path for path in folder.rglob("*") if path.is_file()]:
+        path.with_name(f"._{path.name}").write_bytes(b"\x00\x05\x16\x07")
+    assert verify_study(folder).faults == []
+
+
+def test_reports_are_compared_by_what_they_say(folder):
     resaved = {
         "report.html": lambda text: text.replace("<td", "\n  <td").replace("#1a1a1a", "navy"),
         "report.md": lambda text: text.replace(" | ", "  |  ").replace("\n\n", "\n\n\n"),
@@ -276,7 +308,7 @@ def test_reports_are_compared_by_what_they_say(tmp_path):
     assert verify_study(folder).faults == []
     (folder / "report.html").write_text((folder / "report.html").read_text() + "<p>The claim holds.</p>")
     (fault,) = verify_study(folder).faults
-    assert "it has 'The claim holds.'" in fault
+    assert "its text has changed" in fault
 
 
 @pytest.mark.parametrize(

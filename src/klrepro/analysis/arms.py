@@ -7,7 +7,8 @@ from statistics import fmean
 import numpy as np
 
 from klrepro.analysis.results import RunResult
-from klrepro.protocol.intervals import Interval, accuracy_interval, gain_interval, mcnemar_p
+from klrepro.protocol.crossed import CrossedMean
+from klrepro.protocol.intervals import Interval, accuracy_interval, mcnemar_p, paired_interval
 from klrepro.record.scores import SCORES, Score
 
 
@@ -84,9 +85,14 @@ def paired_gain(pairs: Sequence[tuple[np.ndarray, np.ndarray]], confidence: floa
     fixed = [int(np.sum(after & ~before)) for before, after in pairs]
     broken = [int(np.sum(before & ~after)) for before, after in pairs]
     problems = len(pairs[0][0])
+    if len(pairs) == 1:
+        interval = paired_interval(fixed[0], broken[0], problems, confidence)
+    else:
+        changes = np.array([after.astype(float) - before for before, after in pairs])
+        interval = CrossedMean.of(changes, confidence).interval(confidence)
     return Gain(
         difference=(fmean(fixed) - fmean(broken)) / problems,
-        interval=gain_interval(fixed, broken, problems, confidence),
+        interval=interval,
         fixed=fmean(fixed),
         broken=fmean(broken),
         p=mcnemar_p(fixed[0], broken[0]) if len(pairs) == 1 else None,

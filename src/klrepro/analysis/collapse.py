@@ -4,10 +4,12 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from klrepro.analysis.kl_pull import KlTerm
 from klrepro.analysis.results import RunResult
 from klrepro.protocol.intervals import Interval, risk_ratio_interval, wilson_interval
 from klrepro.protocol.power import seeds_to_tell_apart
 from klrepro.protocol.rules import Protocol
+from klrepro.record.scores import SCORES, Score
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,49 @@ class CollapseRisk:
     assumed_rate: float
     seeds_needed: int | None
     """An arm, to tell assumed_rate from the claimed multiple of it."""
+
+
+@dataclass(frozen=True)
+class CollapseCount:
+    """By one rule: a fall in any of `scores` on `split`, to under a share of the best so far."""
+
+    split: str
+    scores: tuple[Score, ...]
+    share_of_best: float
+    with_kl: int
+    without_kl: int
+
+
+@dataclass(frozen=True)
+class CollapseByRule:
+    """How far a CollapseRisk hangs on the protocol's rule."""
+
+    arm: str
+    """The one with KL."""
+    term: KlTerm
+    counts: list[CollapseCount]
+    """The protocol's comes first. No verdict reads the others."""
+
+
+def collapse_by_rule(
+    risks: Sequence[CollapseRisk], arms: Mapping[str, Sequence[RunResult]], protocol: Protocol
+) -> list[CollapseByRule]:
+    usual = protocol.collapse_rule.share_of_best
+    rules: list[tuple[str, tuple[Score, ...], float]] = [
+        ("dev", SCORES, usual),
+        ("dev", ("strict",), usual),
+        ("test", SCORES, usual),
+        ("dev", SCORES, 0.75),
+    ]
+    found = []
+    for risk in risks:
+        pair, counts = (arms[risk.with_kl.arm], arms[risk.without_kl.arm]), []
+        for split, scores, share in rules:
+            rule = protocol.collapse_rule.model_copy(update={"share_of_best": share})
+            with_kl, without_kl = (sum(run.has_collapsed(rule, split, scores) for run in runs) for runs in pair)
+            counts.append(CollapseCount(split, scores, share, with_kl, without_kl))
+        found.append(CollapseByRule(risk.with_kl.arm, KlTerm.of(pair[0][0], protocol), counts))
+    return found
 
 
 def collapse_risks(arms: Mapping[str, Sequence[RunResult]], protocol: Protocol) -> list[CollapseRisk]:

@@ -2,21 +2,30 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
+from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 from klrepro.analysis.collapse import CollapseRisk
 from klrepro.analysis.study import Study
 from klrepro.protocol.health import limits_on
-from klrepro.protocol.intervals import Interval, accuracy_interval, mean_interval, risk_ratio_interval
+from klrepro.protocol.intervals import accuracy_interval, mean_interval, risk_ratio_interval, wilson_interval
 from klrepro.protocol.rules import Accuracy
 from klrepro.protocol.tolerance import Verdict, against_tolerance, collapse_verdict, judge_start
+from klrepro.util.wording import paragraph, wording_in
 
-_HEALTH_READINGS = {
-    "reference_kl": ("mean_kl", "Mean KL to the reference"),
-    "warmup_ppo_kl": ("warmup_ppo_kl", "Mean size of ppo_kl in the warm-up"),
-    "update_seconds": ("update_seconds", "Seconds for the actor's update"),
-}
+_WORDING: Any = wording_in(Path(__file__).parent).get_template("claims.j2").module
+# Each of the protocol's limits, and the field of a run's Training that is held to it.
+_HEALTH_READINGS = {"reference_kl": "mean_kl", "warmup_ppo_kl": "warmup_ppo_kl", "update_seconds": "update_seconds"}
+
+
+@dataclass(frozen=True)
+class Estimate:
+    name: str
+    value: float | None
+    interval: tuple[float, float | None] | None
+    """At the confidence of verdicts. None as the upper end is infinity."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +34,7 @@ class Finding:
     text: str
     seeds: int | None = None
     """How many the verdict rests on. None if more could not change it."""
+    estimates: list[Estimate] = field(default_factory=list)
 
 
 def find_accuracy(study: Study, claim: Accuracy) -> Finding | None:
@@ -32,40 +42,37 @@ def find_accuracy(study: Study, claim: Accuracy) -> Finding | None:
     if not (arm := study.arms.get(name)):
         return None
     runs, confidence = study.ended[name], study.protocol.confidence_of_verdicts
-    verdicts, sentences = {}, []
+    verdicts, estimates = {}, []
     for when, claimed, score in (("before", claim.start, arm.epochs[0]), ("after", claim.end, arm.epochs[-1])):
         if claimed is not None:
             by_seed = [run.at(score.epoch).share("strict") for run in runs]
-            low, high = accuracy_interval(by_seed, runs[0].manifest.problems["test"], confidence)
-            verdicts[when] = against_tolerance((low, high), claimed - claim.tolerance, claimed + claim.tolerance)
-            sentences.append(
-                f"{score.strict:.1%} ({low:.1%} to {high:.1%}; lenient {score.lenient:.1%}) {when} training"
-            )
-    text = f"{name} scored {' and '.join(sentences)}."
-    if stopped := sum(run.manifest.status == "stopped" for run in runs):
-        text += f" {stopped} of its {len(arm.seeds)} runs stopped early."
-    if len(arm.seeds) == 1:
-        text += " With one seed, the intervals cover the choice of problems only."
-    return Finding(_all_of(verdicts.values()), text, None if verdicts.get("before") == "not reproduced" else len(runs))
+            interval = accuracy_interval(by_seed, runs[0].manifest.problems["test"], confidence)
+            verdicts[when] = against_tolerance(interval, claimed - claim.tolerance, claimed + claim.tolerance)
+            estimates.append(Estimate(when, score.strict, interval))
+    text = paragraph(_WORDING.accuracy(arm, estimates, sum(run.manifest.status == "stopped" for run in runs)))
+    seeds = None if verdicts.get("before") == "not reproduced" else len(runs)
+    return Finding(_all_of(verdicts.values()), text, seeds, estimates)
 
 
 def find_start(study: Study) -> Finding | None:
     if not study.arms or study.first.model.name != study.protocol.accuracy.scope.model:
         return None
-    start = next(iter(study.arms.values())).epochs[0]
-    return Finding(*judge_start(start.strict, study.first.problems["test"], study.protocol))
+    strict, problems = next(iter(study.arms.values())).epochs[0].strict, study.first.problems["test"]
+    interval = wilson_interval(strict * problems, problems, study.protocol.confidence_of_verdicts)
+    return Finding(*judge_start(strict, problems, study.protocol), estimates=[Estimate("before", strict, interval)])
 
 
 def find_collapse(study: Study) -> Finding | None:
-    claim = study.protocol.collapse
     if not study.collapse:
         return None
-    text = " ".join(_describe_risk(risk, study.protocol.confidence_of_verdicts) for risk in study.collapse)
+    estimates = [_risk_ratio(risk, study.protocol.confidence_of_verdicts) for risk in study.collapse]
+    text = paragraph(" ".join(map(_WORDING.collapse, study.collapse, estimates)))
     for risk in study.collapse:
-        if risk.with_kl.arm in claim.scope.arms:
+        if risk.with_kl.arm in study.protocol.collapse.scope.arms:
             with_kl, without_kl = ((rate.collapsed, rate.runs) for rate in (risk.with_kl, risk.without_kl))
-            return Finding(collapse_verdict(with_kl, without_kl, study.protocol), text, min(with_kl[1], without_kl[1]))
-    return Finding("inconclusive", text)
+            verdict = collapse_verdict(with_kl, without_kl, study.protocol)
+            return Finding(verdict, text, min(risk.with_kl.runs, risk.without_kl.runs), estimates)
+    return Finding("inconclusive", text, estimates=estimates)
 
 
 def find_overlap_idle(study: Study) -> Finding | None:
@@ -75,13 +82,13 @@ def find_overlap_idle(study: Study) -> Finding | None:
     if not shares:
         return None
     interval = mean_interval(shares, study.protocol.confidence_of_verdicts)
-    text = f"In {arm} the GPUs' idle share was {_with_interval(fmean(shares), interval, '.1%')}."
-    return Finding(against_tolerance(interval, *claim.within), text, len(shares))
+    estimate = Estimate("idle_share", fmean(shares), interval)
+    text = paragraph(_WORDING.overlap_idle(arm, estimate))
+    return Finding(against_tolerance(interval, *claim.within), text, len(shares), [estimate])
 
 
 def find_overlap_variance(study: Study) -> Finding | None:
     claim = study.protocol.overlap_variance
-    low_arm, high_arm = claim.scope.arms
     low, high = (
         {run.manifest.seed: run.training.kl_variance for run in study.ended.get(arm, [])} for arm in claim.scope.arms
     )
@@ -90,9 +97,9 @@ def find_overlap_variance(study: Study) -> Finding | None:
         return None
     ends = mean_interval(logs, study.protocol.confidence_of_verdicts)
     interval = (math.exp(ends[0]), math.exp(ends[1])) if ends else None
-    ratio = _with_interval(math.exp(fmean(logs)), interval, ".3g")
-    text = f"The variance of KL's changes in {high_arm}, as a multiple of that in {low_arm}, was {ratio}."
-    return Finding(against_tolerance(interval, claim.at_least, math.inf), text, len(logs))
+    estimate = Estimate("variance_ratio", math.exp(fmean(logs)), interval)
+    text = paragraph(_WORDING.overlap_variance(*claim.scope.arms, estimate))
+    return Finding(against_tolerance(interval, claim.at_least, math.inf), text, len(logs), [estimate])
 
 
 def find_health(study: Study) -> Finding | None:
@@ -101,44 +108,30 @@ def find_health(study: Study) -> Finding | None:
     unharmed = [run for run in runs if run.manifest.status == "complete" and not run.training.rollbacks]
     good = [run for run in unharmed if not run.has_collapsed(protocol.collapse_rule)]
     if not good:
-        return Finding("inconclusive", f"No run of {arm} ended without a rollback or a collapse.") if runs else None
+        return Finding("inconclusive", paragraph(_WORDING.no_good_run(arm))) if runs else None
     limits = min((limits_on(run.manifest.hardware, protocol.health) for run in good), key=len)
     verdicts: list[Verdict] = []
-    sentences = []
-    for name, (field, description) in _HEALTH_READINGS.items():
-        values = [value for run in good if (value := getattr(run.training, field)) is not None]
+    estimates = []
+    for name, reading in _HEALTH_READINGS.items():
+        values = [value for run in good if (value := getattr(run.training, reading)) is not None]
         interval = mean_interval(values, protocol.confidence_of_verdicts)
         verdicts.append(against_tolerance(interval, -math.inf, limits[name]) if name in limits else "inconclusive")
         if values and name in limits:
-            sentences.append(f"{description}: {_with_interval(fmean(values), interval, '.2g')}.")
-    if "update_seconds" not in limits:
-        cards = protocol.health.timed_on
-        sentences.append(f"The time limit is judged only on {cards.name} cards of {cards.memory_gb:g} GB.")
-    return Finding(_all_of(verdicts), " ".join(sentences), len(good))
+            estimates.append(Estimate(name, fmean(values), interval))
+    text = paragraph(_WORDING.health(estimates, "update_seconds" in limits, protocol.health.timed_on))
+    return Finding(_all_of(verdicts), text, len(good), estimates)
 
 
 def describe_ratio(risk: CollapseRisk) -> str:
-    low, high = risk.interval
-    ratio = "undefined" if risk.ratio is None else f"{risk.ratio:.3g}"
-    return f"{ratio} ({low:.3g} to {'infinity' if high is None else format(high, '.3g')})"
+    return paragraph(_WORDING.ratio(risk.ratio, risk.interval))
 
 
-def _describe_risk(risk: CollapseRisk, confidence: float) -> str:
+def _risk_ratio(risk: CollapseRisk, confidence: float) -> Estimate:
     counts = (risk.without_kl.collapsed, risk.without_kl.runs, risk.with_kl.collapsed, risk.with_kl.runs)
     low, high = risk_ratio_interval(*counts, confidence)
-    risk = replace(risk, interval=(low, high if math.isfinite(high) else None))
-    without, with_kl = (f"{rate.collapsed} of {rate.runs}" for rate in (risk.without_kl, risk.with_kl))
-    return (
-        f"At learning rate {risk.lr:g}, {without} runs collapsed without KL and {with_kl} with it; "
-        f"the ratio is {describe_ratio(risk)}."
-    )
+    return Estimate(risk.with_kl.arm, risk.ratio, (low, high if math.isfinite(high) else None))
 
 
 def _all_of(verdicts: Iterable[Verdict]) -> Verdict:
     worst_first: Sequence[Verdict] = ("not reproduced", "inconclusive", "reproduced")
     return min(verdicts, key=worst_first.index)
-
-
-def _with_interval(value: float, interval: Interval | None, style: str) -> str:
-    ends = f"{interval[0]:{style}} to {interval[1]:{style}}" if interval else "one seed, so no interval"
-    return f"{value:{style}} ({ends})"

@@ -1,5 +1,6 @@
 """A study's records, read and scored. No answer's text is kept, so memory grows little with a study's size."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -7,13 +8,14 @@ from pathlib import Path
 from klrepro.analysis.training import Training, summarise_training
 from klrepro.protocol.collapse import has_fallen
 from klrepro.protocol.rules import CollapseRule
+from klrepro.protocol.same_recipe import mixed_recipes
 from klrepro.record.answers import read_answers
 from klrepro.record.history import MID_EPOCH_EVALUATION, History, Line, surviving
 from klrepro.record.identity import start_faults
 from klrepro.record.manifest import Manifest
 from klrepro.record.parallel import for_each_run
 from klrepro.record.planned_runs import PlannedRuns
-from klrepro.record.scores import SCORES, Scored, scorer_version_of
+from klrepro.record.scores import SCORES, Score, Scored, scorer_version_of
 from klrepro.record.store import MANIFEST, METRICS, RunRecord, find_records
 from klrepro.util.errors import InputError, KlreproError
 
@@ -56,7 +58,7 @@ class RunResult:
     @property
     def arm(self) -> str:
         """A run that fell back to GRPO is no longer one of its arm's PPO runs."""
-        return self.manifest.arm + FALLBACK_SUFFIX * (self.training.grpo_from_step is not None)
+        return self.manifest.arm if self.training.grpo_from_step is None else self.manifest.arm + FALLBACK_SUFFIX
 
     @property
     def has_ended(self) -> bool:
@@ -66,8 +68,9 @@ class RunResult:
         """A stopped run stays at its last evaluated epoch."""
         return self.test[min(epoch, len(self.test) - 1)]
 
-    def has_collapsed(self, rule: CollapseRule) -> bool:
-        if any(has_fallen([scored.share(score) for scored in self.dev], rule) for score in SCORES):
+    def has_collapsed(self, rule: CollapseRule, split: str = "dev", scores: Sequence[Score] = SCORES) -> bool:
+        """The defaults are the protocol's."""
+        if any(has_fallen([scored.share(score) for scored in getattr(self, split)], rule) for score in scores):
             return True
         export = self.history.last("export")
         return bool(export and not export["finite"])
@@ -85,6 +88,8 @@ def read_runs(study_folder: Path, roster: PlannedRuns, scorer_version: int | Non
             raise InputError(
                 f"{run.record.folder} and {evaluated[0].record.folder} differ in study, model or problems."
             )
+    for fault in mixed_recipes({run.record.folder: run.manifest for run in runs if run.lines or run.has_ended}):
+        raise InputError(f"{fault} Move one of them out of {study_folder}.")
     order = {arm: place for place, arm in enumerate(roster.seeds)}
     return sorted(runs, key=lambda run: (order.get(run.manifest.arm, len(order)), run.arm, run.manifest.seed))
 

@@ -15,6 +15,8 @@ from klrepro.protocol.rules import Protocol, find_protocol, load_protocol
 from klrepro.record.evaluations import SAMPLED, TRANSFER
 from klrepro.record.manifest import Manifest
 from klrepro.record.planned_runs import read_planned_runs
+from klrepro.record.scores import scorer_version_of
+from klrepro.tasks import SCORER_VERSION
 
 
 @dataclass(frozen=True)
@@ -35,10 +37,11 @@ class Study:
     """Of runs that were added under another one."""
     sampled: list[dict[str, Any]] = field(default_factory=list)
     transfer: list[dict[str, Any]] = field(default_factory=list)
+    scorer_version: int = SCORER_VERSION
 
     @property
     def first(self) -> Manifest:
-        """For what all runs share. One without a step may be left from other settings."""
+        """For what all runs share. A run that has made a step is preferred: a failed start may have other settings."""
         return min(self.runs, key=lambda run: not run.lines).manifest
 
     @property
@@ -70,6 +73,7 @@ def analyse(folder: Path) -> Study:
         later_protocols=later_protocols,
         sampled=read_further(SAMPLED, folder, runs, protocol.confidence),
         transfer=read_further(TRANSFER, folder, runs, protocol.confidence),
+        scorer_version=scorer_version_of(folder),
     )
 
 

@@ -9,9 +9,11 @@ from statistics import fmean, median, variance
 from klrepro.recipe.kl_schedule import MAX_KL_ERROR
 from klrepro.record.history import (
     COMMON_KL,
+    ENTROPY,
     NO_SIGNAL,
     PPO_KL,
     REFERENCE_KL,
+    REWARD,
     SAMPLES,
     SAVE_SECONDS,
     UPDATE_SECONDS,
@@ -91,10 +93,24 @@ def summarise_training(manifest: Manifest, history: History, lines: Sequence[Lin
         gpu_idle_share=_of(fmean, series(steps, "gpu/idle_share")),
         peak_memory_gb=_of(max, memory),
         costs=[_cost(lines, event["step"], manifest.hardware["ranks"]) for event in history.of("evaluation")],
-        mean_reward=_of(fmean, series(steps, "critic/score/mean")),
+        mean_reward=_of(fmean, series(steps, REWARD)),
         mean_reference_kl=_of(fmean, common if len(common) == len(kl) else kl),
         groups_without_signal=_of(fmean, series(steps, NO_SIGNAL)),
     )
+
+
+def entropy_per_token(line: Line, manifest: Manifest) -> float:
+    """verl aggregates the entropy as it does the loss, which for Dr. GRPO divides a sum by a fixed length."""
+    verl, logged = manifest.config["verl"], float(line.get(ENTROPY, math.nan))
+    actor, length = verl["actor_rollout_ref"]["actor"], float(line.get("response_length/mean") or math.nan)
+    match actor.get("loss_agg_mode"):
+        case "seq-mean-token-sum-norm":
+            return logged * (actor.get("loss_scale_factor") or line.get("response_length/max", math.nan)) / length
+        case "seq-mean-token-sum":
+            return logged / length
+        case "token-sum":
+            return logged / length / (verl["data"]["train_batch_size"] * verl["actor_rollout_ref"]["rollout"]["n"])
+    return logged
 
 
 def _of(statistic: Callable[[Sequence[float]], float], values: Sequence[float], least: int = 1) -> float | None:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 from klrepro.analysis import findings
-from klrepro.analysis.findings import Finding
+from klrepro.analysis.findings import Estimate, Finding
 from klrepro.analysis.study import Study
 from klrepro.protocol.rules import Scope
 from klrepro.protocol.scope import Setup, find_obstacle, harmless_among
@@ -23,6 +23,8 @@ class Claim:
     """What a study saw that does not test the claim."""
     caveats: list[str] = field(default_factory=list)
     """Sentences on the runs behind a verdict. The reason ends with them."""
+    estimates: list[Estimate] = field(default_factory=list)
+    """What was held against the claim, or observed."""
 
 
 def judge_claims(study: Study) -> list[Claim]:
@@ -63,14 +65,17 @@ def _judge_all(study: Study) -> list[Claim]:
 def _judge(study: Study, id: str, finding: Finding | None) -> Claim:
     scope = study.protocol.scope_of(id, study.first.study)
     obstacle = why_out_of_scope(study, scope) or why_too_early(study, scope)
-    obstacle = obstacle or _UNKNOWN_PROTOCOL * study.protocol_changed
-    if obstacle or finding is None:
-        return Claim(id, "not tested", obstacle or "The records lack its measure.", finding.text if finding else None)
+    if study.protocol_changed and not obstacle:
+        obstacle = _UNKNOWN_PROTOCOL
+    if finding is None:
+        return Claim(id, "not tested", obstacle or "The records lack its measure.")
+    if obstacle:
+        return Claim(id, "not tested", obstacle, finding.text, estimates=finding.estimates)
     verdict, sentences, caveats = finding.verdict, [finding.text], _caveats(study, scope)
     if finding.seeds is not None and finding.seeds < scope.min_seeds:
         verdict = "inconclusive"
         sentences.append(f"A clear verdict takes {scope.min_seeds} seeds, and this rests on {finding.seeds}.")
-    return Claim(id, verdict, " ".join(sentences + caveats), caveats=caveats)
+    return Claim(id, verdict, " ".join(sentences + caveats), caveats=caveats, estimates=finding.estimates)
 
 
 def _caveats(study: Study, scope: Scope) -> list[str]:

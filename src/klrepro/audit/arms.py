@@ -8,8 +8,9 @@ from typing import Any
 from scipy import stats
 
 from klrepro.analysis.comparisons import Comparison, compare_seeds
-from klrepro.audit.facts import facts_of, gsm8k_source
+from klrepro.audit.facts import gsm8k_source
 from klrepro.audit.log import Log
+from klrepro.audit.seeds import check_seeds
 from klrepro.protocol.collapse import has_fallen
 from klrepro.protocol.intervals import mean_interval, risk_ratio_interval
 from klrepro.protocol.power import smallest_detectable
@@ -17,15 +18,13 @@ from klrepro.protocol.rules import Protocol
 from klrepro.util.errors import InputError
 from klrepro.util.numbers import number, percent, points
 
-_SETTINGS = ("model", "algorithm", "kl", "data", "scorer", "batch_size", "response_tokens")
-
 Arm = Sequence[tuple[str, Log]]
 """Each run with its name."""
 
 
 def compare_arms_of_logs(a: Arm, b: Arm, protocol: Protocol) -> dict[str, Any]:
     """At the last step that every run was validated at, so that a longer run gets no advantage."""
-    _check_seeds(a, b)
+    check_seeds([a, b])
     shared = set.intersection(*(set(log.scores) for _, log in (*a, *b)))
     if not (shared := {key for key in shared if key[0] > 0}):
         raise InputError("The logs share no step after the start at which all were validated on the same data.")
@@ -68,21 +67,6 @@ def describe_arms(found: Mapping[str, Any]) -> str:
             f"B collapses {low:.3g} to {'infinitely many' if high is None else f'{high:.3g}'} times as often as A.",
         ]
     )
-
-
-def _check_seeds(a: Arm, b: Arm) -> None:
-    names: dict[str, str] = {}
-    for name, log in (*a, *b):
-        if (content := repr((log.steps, log.scores))) in names:
-            raise InputError(f"{name} is the same run as {names[content]}, so it is no further seed.")
-        names[content] = name
-    for arm in (a, b):
-        facts = {name: facts_of(log) for name, log in arm}
-        for key in _SETTINGS:
-            values = {value: name for name, each in facts.items() if (value := getattr(each, key)) is not None}
-            if len(values) > 1:
-                listed = ", and ".join(f"{value} in {name}" for value, name in values.items())
-                raise InputError(f"An arm's runs may differ only in their seed, but {key} is {listed}.")
 
 
 def _summarise(arm: Arm, key: tuple[int, str], protocol: Protocol) -> dict[str, Any]:

@@ -17,6 +17,7 @@ Metrics = dict[str, float]
 
 _OLD_SCORE = re.compile(r"(?:val/)?test_score/(.+)")
 _SCORE = re.compile(r"val-core/(.+)/([^/]+)/mean@\d+")
+_AUXILIARY_SCORE = re.compile(r"val-aux/(.+)/(?:reward|acc|score)/mean@\d+")  # where verl had it until April 2025
 _VERSION = re.compile(r"^(?:verl version:?|Name: verl\nVersion:) +v?(\d[\w.+]*)", re.MULTILINE)
 _GPU = re.compile(r"^GPU \d+: (.+?)(?: \(UUID.*)?$", re.MULTILINE)
 _CONSOLE_ROUNDING = 6e-4  # older versions print three decimals
@@ -105,9 +106,13 @@ def _place(waiting: list[Message], log: Log, last: int, resumed_at: int) -> None
 
 
 def _scores(metrics: Metrics) -> dict[str, float]:
+    return _matching(metrics, _AUXILIARY_SCORE) | _matching(metrics, _OLD_SCORE, _SCORE)
+
+
+def _matching(metrics: Metrics, *patterns: re.Pattern[str]) -> dict[str, float]:
     scores = {}
     for name, value in metrics.items():
-        found = _OLD_SCORE.fullmatch(name) or _SCORE.fullmatch(name)
+        found = next(filter(None, (pattern.fullmatch(name) for pattern in patterns)), None)
         if found and math.isfinite(value) and (found[1] not in scores or "/acc/" in name):
             scores[found[1]] = value
     return scores

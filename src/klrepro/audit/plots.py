@@ -11,15 +11,15 @@ from klrepro.protocol.rules import Protocol
 from klrepro.record.history import PPO_KL
 from klrepro.report.drawing import GREY, count_axis, log_axis, render_chart, say_empty, styles_for
 from klrepro.report.parts import Chart
-from klrepro.util.files import write_atomically
+from klrepro.util.outputs import write_outputs
 
 _MAX_LABEL = 45
 
 
 def write_plots(log: Log, protocol: Protocol, folder: Path) -> None:
-    for chart in (Chart("accuracy", "", partial(_accuracy, log)), Chart("kl", "", partial(_kl, log, protocol))):
-        for format, content in render_chart(chart).items():
-            write_atomically(folder / f"{chart.name}.{format}", content)
+    charts = Chart("accuracy", "", partial(_accuracy, log)), Chart("kl", "", partial(_kl, log, protocol))
+    files = {f"{chart.name}.{format}": content for chart in charts for format, content in render_chart(chart).items()}
+    write_outputs(folder, files)
 
 
 def _accuracy(log: Log, axes: Axes) -> None:

@@ -21,7 +21,10 @@ RULE = (
 )
 
 _UNMEASURED = {
-    "speed": "No pair of logs has one workload under verl 0.2 and a later version.",
+    "speed": (
+        "No pair of logs has one workload under verl 0.2 and a later version. The 1.4 is from a slide of verl's, on "
+        "DAPO, and owes nothing to the post's KL settings."
+    ),
     "memory": "The post does not say what was measured.",
     "overlap_idle": "No log has the GPUs' utilisation.",
     "overlap_variance": "No pair of logs differs only in the critic's mini-batch.",
@@ -74,11 +77,20 @@ def find_accuracy(id: str, runs: dict[str, Facts], protocol: Protocol) -> Findin
         seen = " and ".join(map(percent, scores.values(), intervals))
         sentences.append(f"By verl's strict rule {model} {when}s at {seen}, against a claimed {100 * claimed:.3g}%.")
         counted += scores
-    ends = [run.end for run in runs.values() if is_qwen_7b(run) and run.end is not None]
+    sentences += _cautions([runs[name] for name in dict.fromkeys(counted)])
+    ended = [run for run in runs.values() if is_qwen_7b(run) and run.end is not None]
+    ends = [run.end for run in ended if run.end is not None]
     if ends and _QWEN_7B.fullmatch(model):
         span = " to ".join(dict.fromkeys(map(percent, (min(ends), max(ends)))))
         sentences.append(f"For context, trained Qwen models of 7B end at {span} (runs: {len(ends)}).")
+        if all("Instruct" in str(run.model) for run in ended if isinstance(run, Entry) and run.read_from == "log"):
+            sentences.append("Every such end that has a log is an instruct model's.")
     return Finding(id, finding, " ".join(sentences), list(dict.fromkeys(counted)))
+
+
+def _cautions(counted: Sequence[Facts]) -> list[str]:
+    entries = [run for run in counted if isinstance(run, Entry)]
+    return list(dict.fromkeys(entry.caution for entry in entries if entry.caution))
 
 
 def is_qwen_7b(run: Facts) -> bool:

@@ -1,10 +1,15 @@
 """eval/published.yaml: runs and scores that others have published. Scores are fractions."""
 
-from typing import Any, Literal
+import math
+from collections import Counter
+from typing import Annotated, Any, Literal
 from urllib.parse import quote
 
+from pydantic import Field
+
 from klrepro.recipe.load import RECIPES, validate
-from klrepro.recipe.schema import Section
+from klrepro.recipe.schema import Section, Share
+from klrepro.util.errors import InputError
 from klrepro.util.paths import WORKFLOW_ROOT
 from klrepro.util.yaml_text import read_yaml
 
@@ -69,11 +74,16 @@ class Facts(Section):
 
 
 class Entry(Facts):
-    id: str
+    id: Annotated[str, Field(min_length=1)]
+    start: Share | None = None
+    end: Share | None = None
+    curve: dict[Annotated[int, Field(ge=0)], Share] = {}  # noqa: RUF012
     read_from: Literal["log", "table"]
     source: Source
     licence: str
     note: str = ""
+    caution: str = ""
+    """What a finding that rests on this run must say."""
 
     def as_object(self) -> dict[str, Any]:
         source = self.source.model_dump() | {"url": self.source.url}
@@ -85,7 +95,7 @@ class Score(Section):
 
     model: str
     what: str
-    score: float
+    score: Share
     url: str
 
 
@@ -95,7 +105,26 @@ class Ledger(Section):
 
 
 def load_ledger() -> Ledger:
-    return validate(Ledger, read_yaml(LEDGER_FILE), str(LEDGER_FILE))
+    ledger = validate(Ledger, read_yaml(LEDGER_FILE), f"{LEDGER_FILE}, whose scores are fractions")
+    for fault in _faults(ledger.entries):
+        raise InputError(f"In {LEDGER_FILE}: {fault}")
+    return ledger
+
+
+def _faults(entries: list[Entry]) -> list[str]:
+    ids, logs = Counter(entry.id for entry in entries), dict[tuple[str, int], str]()
+    faults = [f"{count} entries have the id '{id}'. Give each its own." for id, count in ids.items() if count > 1]
+    for entry in entries:
+        if entry.source.sha256 and entry.read_from == "log":
+            first = logs.setdefault((entry.source.sha256, entry.source.run), entry.id)
+            if first != entry.id:
+                faults.append(f"'{entry.id}' and '{first}' are the same run of the same log.")
+        last = max(entry.curve, default=0)
+        ends = {"start": (entry.start, entry.curve.get(0)), "end": (entry.end, entry.curve[last] if last else None)}
+        for name, (stated, in_the_curve) in ends.items():
+            if None not in (stated, in_the_curve) and not math.isclose(stated or 0, in_the_curve or 0, abs_tol=1e-3):
+                faults.append(f"the {name} of '{entry.id}' is {stated}, and in its curve it is {in_the_curve}.")
+    return faults
 
 
 def model_name(path: str) -> str:

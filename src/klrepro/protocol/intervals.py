@@ -33,7 +33,7 @@ def accuracy_interval(accuracies: Sequence[float], problems: int, confidence: fl
 
 
 def gain_interval(fixed: Sequence[int], broken: Sequence[int], problems: int, confidence: float) -> Interval:
-    """The same for the mean gain, from each seed's count of problems that became right and that became wrong."""
+    """For a mean gain, from each seed's counts alone. Report versions 1 and 2 used it; crossed.py is narrower."""
     gains = [(up - down) / problems for up, down in zip(fixed, broken, strict=True)]
     low, high = _add_seeds(paired_interval(fmean(fixed), fmean(broken), problems, confidence), gains, confidence)
     return max(-1.0, low), min(1.0, high)

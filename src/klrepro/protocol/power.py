@@ -12,10 +12,13 @@ _MAX_SEEDS = 300
 
 def smallest_detectable(differences: Sequence[float], confidence: float, power: float) -> float:
     """The true mean difference that a two-sided paired t test finds with this power, at the spread that was seen."""
-    freedom = len(differences) - 1
+    return shift_for_power(len(differences) - 1, confidence, power) * stdev(differences) / math.sqrt(len(differences))
+
+
+def shift_for_power(freedom: float, confidence: float, power: float) -> float:
+    """The true mean, in standard errors, that a two-sided t test finds with this power."""
     critical = stats.t.ppf((1 + confidence) / 2, freedom)
-    shift = optimize.brentq(lambda shift: stats.nct.sf(critical, freedom, shift) - power, 0, 2 * critical + 5)
-    return float(shift * stdev(differences) / math.sqrt(len(differences)))
+    return float(optimize.brentq(lambda shift: stats.nct.sf(critical, freedom, shift) - power, 0, 2 * critical + 5))
 
 
 def seeds_to_tell_apart(low_rate: float, high_rate: float, confidence: float, power: float) -> int | None:

@@ -14,7 +14,7 @@ from klrepro.record.documents import read_document
 from klrepro.record.planned_runs import STUDY_FILE
 from klrepro.util.digests import digest_of_file
 from klrepro.util.errors import InputError, KlreproError, brief
-from klrepro.util.files import write_json
+from klrepro.util.files import visible, write_json
 
 ARCHIVE = "records.zip"
 ARCHIVE_NOTE = "archive.json"
@@ -34,6 +34,16 @@ class ArchiveNote(BaseModel):
 
 class ArchiveElsewhereError(InputError):
     pass
+
+
+class NoStudyInArchiveError(InputError):
+    pass
+
+
+def loose_archives(folder: Path) -> list[Path]:
+    """Zip files that belong to no packed study, as deep as studies are looked for."""
+    found = (path for place in ("", "*/", "*/*/") for path in visible(folder, f"{place}*.[zZ][iI][pP]"))
+    return [path for path in found if path.is_file() and not (path.name == ARCHIVE and is_packed(path.parent))]
 
 
 def is_packed(path: Path) -> bool:
@@ -92,5 +102,6 @@ def _extract(path: Path, folder: Path) -> Path:
         raise InputError(f"{path} is not a study's folder or a whole zip archive ({brief(error)}).") from None
     studies = [*folder.glob(STUDY_FILE), *folder.glob(f"*/{STUDY_FILE}")]  # a file manager zips the folder itself
     if len(studies) != 1:
-        raise InputError(f"{path} must hold one study, and has {len(studies)} files named {STUDY_FILE}.")
+        error_type = InputError if studies else NoStudyInArchiveError
+        raise error_type(f"{path} must hold one study, and has {len(studies)} files named {STUDY_FILE}.")
     return studies[0].parent

@@ -11,7 +11,7 @@ from klrepro.record.answers import Answer, read_answers, write_answers
 from klrepro.record.documents import read_document
 from klrepro.util.digests import digest_of_file
 from klrepro.util.errors import KlreproError
-from klrepro.util.files import write_json
+from klrepro.util.files import visible, write_json
 
 BASELINE = "few-shot"
 START = "start"
@@ -79,4 +79,4 @@ class StoredEvaluation:
 
 
 def find_evaluations(study_folder: Path) -> list[StoredEvaluation]:
-    return [StoredEvaluation(study_folder, path.stem) for path in sorted(study_folder.glob("evaluations/*.json"))]
+    return [StoredEvaluation(study_folder, path.stem) for path in visible(study_folder, "evaluations/*.json")]

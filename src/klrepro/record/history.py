@@ -12,6 +12,8 @@ NO_SIGNAL = "training/groups_without_signal"
 PPO_KL = "actor/ppo_kl"
 UPDATE_SECONDS = "timing_s/update_actor"
 SAMPLES = "training/samples"
+REWARD = "critic/score/mean"  # before the KL penalty
+ENTROPY = "actor/entropy"
 SAVE_SECONDS = "timing_s/save_checkpoint"
 
 Line = dict[str, Any]

@@ -7,7 +7,7 @@ from pydantic import BaseModel
 from klrepro.record import FORMAT
 from klrepro.record.documents import read_document
 from klrepro.util.errors import InputError
-from klrepro.util.files import write_json
+from klrepro.util.files import visible, write_json
 
 STUDY_FILE = "study.json"
 
@@ -29,16 +29,16 @@ def read_planned_runs(study_folder: Path) -> PlannedRuns:
     return read_document(path, PlannedRuns) if path.exists() else PlannedRuns()
 
 
-def find_studies(folder: Path) -> list[Path]:
+def find_studies(folder: Path, required: bool = True) -> list[Path]:
     """The folder itself if it is a study's, or else the studies in it and one level further down."""
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder. Name a study's folder, such as results/mini.")
-    for places in (["."], ["*", "*/*"]):
-        marks = (
-            path for place in places for name in (STUDY_FILE, "summary.json") for path in folder.glob(f"{place}/{name}")
-        )
-        if studies := sorted({path.parent for path in marks}):
+    for places in ([""], ["*/", "*/*/"]):
+        patterns = [place + name for place in places for name in (STUDY_FILE, "summary.json")]
+        if studies := sorted({path.parent for pattern in patterns for path in visible(folder, pattern)}):
             return studies
+    if not required:
+        return []
     raise InputError(f"{folder} holds no study: there is no {STUDY_FILE} or summary.json in it.")
 
 

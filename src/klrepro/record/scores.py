@@ -1,7 +1,7 @@
 """The scores of one file of answers."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -29,15 +29,19 @@ class Scored:
     formatted: float
     """The share that has a '#### ' number where verl looks for one, right or wrong."""
     truncated: float
+    in_format: np.ndarray = field(default_factory=lambda: np.array([]))
+    """The flags behind `formatted`."""
 
     @classmethod
     def of(cls, answers: Sequence[Answer], scorer_version: int = SCORER_VERSION) -> "Scored":
         answers, lenient_score = sorted(answers, key=lambda answer: answer.id), LENIENT[scorer_version].lenient_score
+        in_format = np.array([strict_answer(answer.output) is not None for answer in answers])
         return cls(
             strict=np.array([strict_score(answer.output, answer.gold) for answer in answers]),
             lenient=np.array([lenient_score(answer.output, answer.gold) for answer in answers]),
-            formatted=sum(strict_answer(answer.output) is not None for answer in answers) / len(answers),
+            formatted=int(in_format.sum()) / len(answers),
             truncated=sum(answer.finish_reason == "length" for answer in answers) / len(answers),
+            in_format=in_format,
         )
 
     def share(self, score: Score) -> float:

@@ -16,7 +16,7 @@ from klrepro.record.manifest import Manifest
 from klrepro.tasks.problems import EVALUATED_SPLITS
 from klrepro.util.digests import digest_of_file
 from klrepro.util.errors import InputError
-from klrepro.util.files import append_lines, write_atomically, write_json
+from klrepro.util.files import append_lines, visible, write_atomically, write_json
 from klrepro.util.paths import run_folder
 
 METRICS = "metrics.jsonl"
@@ -80,7 +80,7 @@ class RunRecord:
                     line["abandoned"] = True
             self._rewrite(name, lines)
         kept = {self.answers_of(split, event) for split in EVALUATED_SPLITS for event in self.history().evaluations}
-        for path in sorted(self.folder.glob("answers/*.jsonl.gz")):
+        for path in visible(self.folder, "answers/*.jsonl.gz"):
             name = path.name.removesuffix(".jsonl.gz")
             if path not in kept:
                 aside = path.parent / "abandoned"
@@ -111,7 +111,7 @@ class RunRecord:
         return sorted(name for name in manifest.files | present if manifest.files.get(name) != present.get(name))
 
     def checksums(self) -> dict[str, str]:
-        paths = [self.folder / METRICS, self.folder / EVENTS, *sorted(self.folder.glob("answers/**/*.jsonl.gz"))]
+        paths = [self.folder / METRICS, self.folder / EVENTS, *visible(self.folder, "answers/**/*.jsonl.gz")]
         return {str(path.relative_to(self.folder)): digest_of_file(path) for path in paths if path.exists()}
 
     def _raw_lines(self, name: str) -> list[bytes]:

@@ -21,6 +21,8 @@ class Chunk:
     seed: int
     epoch: int
     packed: str
+    state: str = ""
+    """What went wrong in its run, as in 'stopped and collapsed'."""
 
 
 @dataclass(frozen=True)
@@ -36,10 +38,10 @@ def build_browser(study: Study, questions: Mapping[str, str], budget: int = BUDG
     by_priority = sorted(wanted, key=lambda each: (0 < each[1] < len(each[0].test) - 1, each[0].manifest.seed))
     chunks: list[Chunk] = []
     for run, epoch in by_priority:
-        packed = pack(answer_rows(run, epoch))
+        packed = pack(page_rows(run, epoch))
         if (budget := budget - len(packed)) < 0:
             break
-        chunks.append(Chunk(run.arm, run.manifest.seed, epoch, packed))
+        chunks.append(Chunk(run.arm, run.manifest.seed, epoch, packed, _state(run, study)))
     omissions = [f"Dev answers are left out, and so is the middle of any answer over {_HEAD + _TAIL:,} characters."]
     if len(chunks) < len(wanted):
         omissions.append(
@@ -48,8 +50,21 @@ def build_browser(study: Study, questions: Mapping[str, str], budget: int = BUDG
         )
     ids = golds_of(study.first, "test")
     questions = {id: question for id, question in questions.items() if id in ids}
-    omissions += ["The questions were not at hand."] * (not questions)
+    if not questions:
+        omissions.append("The questions were not at hand.")
     return Browser(chunks, pack(questions), " ".join(omissions))
+
+
+def _state(run: RunResult, study: Study) -> str:
+    states = [] if run.manifest.status == "complete" else [str(run.manifest.status)]
+    if run.has_collapsed(study.protocol.collapse_rule):
+        states.append("collapsed")
+    return " and ".join(states)
+
+
+def page_rows(run: RunResult, epoch: int) -> list[list[Any]]:
+    """With whether each answer is in format, which the pages of report versions 1 and 2 lack."""
+    return [[*row, bool(flag)] for row, flag in zip(answer_rows(run, epoch), run.test[epoch].in_format, strict=True)]
 
 
 def answer_rows(run: RunResult, epoch: int) -> list[list[Any]]:

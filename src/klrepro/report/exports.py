@@ -2,44 +2,36 @@
 
 import csv
 import io
-import re
-from collections.abc import Sequence
+from dataclasses import replace
 
 from klrepro.analysis.study import Study
 from klrepro.record.scores import SCORES
-from klrepro.report.escaping import csv_text, latex_text, one_line
+from klrepro.report.escaping import csv_text
+from klrepro.report.latex import latex_table
 from klrepro.report.names import arm_labels
-from klrepro.report.start import start_scores, start_table
+from klrepro.report.parts import Table
+from klrepro.report.results import start_scores
+from klrepro.report.tables.scores import start_table
 from klrepro.util.numbers import percent, points
+from klrepro.util.wording import counted
 
 
 def main_table_as_latex(study: Study) -> str:
-    first, lines = study.first, _gain_lines(study) if study.trains else _start_lines(study)
+    first, table = study.first, _gain_table(study) if study.trains else start_table(study)
     about = f"{first.model.name} on {first.dataset.name}; {study.protocol.confidence:.0%} intervals. Needs booktabs."
-    frame = [f"% {one_line(about)}", r"\begin{tabular}{lrrr}", r"\toprule", *lines, r"\bottomrule", r"\end{tabular}"]
-    return "\n".join(frame) + "\n"
+    return latex_table(replace(table, caption=about))
 
 
-def _gain_lines(study: Study) -> list[str]:
+def _gain_table(study: Study) -> Table:
     """Each arm's name has a row to itself, so that the table fits the width of a page."""
-    lines, labels = [_latex_row(["Test accuracy", "Before", "After", "Gain in points"])], arm_labels(study)
+    rows, labels = [], arm_labels(study)
     for arm in study.arms.values():
-        name = latex_text(f"{labels[arm.arm]} ({len(arm.seeds)} seed{'s' * (len(arm.seeds) > 1)})")
-        lines += [r"\midrule", rf"\multicolumn{{4}}{{l}}{{{name}}} \\"]
+        rows.append([f"{labels[arm.arm]} ({counted(len(arm.seeds), 'seed')})"])
         for score in SCORES:
             ends, gain = (arm.epochs[0], arm.epochs[-1]), getattr(arm.gain, score)
             cells = [percent(getattr(end, score), getattr(end, f"{score}_interval")) for end in ends]
-            lines.append(r"\quad " + _latex_row([score.capitalize(), *cells, points(gain.difference, gain.interval)]))
-    return lines
-
-
-def _start_lines(study: Study) -> list[str]:
-    table = start_table(study)
-    return [_latex_row(table.header), r"\midrule", *map(_latex_row, table.rows)]
-
-
-def _latex_row(cells: Sequence[str]) -> str:
-    return re.sub(r"-(?=\d)", "$-$", " & ".join(map(latex_text, cells))) + r" \\"
+            rows.append([score.capitalize(), *cells, points(gain.difference, gain.interval)])
+    return Table(["Test accuracy", "Before", "After", "Gain in points"], rows)
 
 
 def main_table_as_csv(study: Study) -> str:

@@ -14,6 +14,7 @@ from klrepro.protocol.rules import CollapseRule
 from klrepro.record.history import ANSWERS_TO_A_BREACH, PPO_KL, REFERENCE_KL, Line
 from klrepro.record.scores import SCORES
 from klrepro.report.drawing import Style
+from klrepro.report.templates import phrase
 
 _MARKS = {
     "collapsed": ("v", "collapsed"),
@@ -44,13 +45,13 @@ def tell_incidents(study: Study) -> list[str]:
             sentences = [incident.text for incident in incidents]
             if all(incident.kind == "collapsed" for incident in incidents):
                 sentences.append(_why_the_guard_did_nothing(run))
-            lines.append(f"Seed {run.manifest.seed} of {run.arm}: {' '.join(sentences)}")
+            lines.append(phrase("incidents", run.arm, run.manifest.seed, sentences))
     return lines
 
 
 def describe_breach(event: Line) -> str:
     name, value = _METRICS.get(event["metric"], event["metric"]), float(event["value"])
-    return f"{name} was {value:.3g} (limit {event['limit']:g})" if math.isfinite(value) else f"{name} was not finite"
+    return phrase("breach", name, value if math.isfinite(value) else None, event.get("limit"))
 
 
 def mark_by_epoch(study: Study, axes: Axes, curve: Callable[[RunResult], list[float]]) -> None:
@@ -75,43 +76,33 @@ def _mark(study: Study, axes: Axes, place: Callable[[RunResult, int], tuple[floa
         marks = [(run, incident.step) for run, incident in found if incident.kind == kind]
         names = dict.fromkeys(f"{run.arm} seed {run.manifest.seed}" for run, _ in marks)
         for run, step in marks:
-            whose = f": {run.arm} seed {run.manifest.seed}" * (len(names) == 1)  # more would crowd the legend
+            whose = f": {next(iter(names))}" if len(names) == 1 else ""  # more would crowd the legend
             look: Style = {"color": "black", "markersize": 4, "clip_on": False, "zorder": 4} | where
             axes.plot(*place(run, step), marker, label=label + whose, **look)
 
 
 def _acts_of_the_guard(run: RunResult) -> Iterator[Incident]:
-    cause = ""
+    cause = None
     for event in run.history.of("breach", *ANSWERS_TO_A_BREACH):
-        if (kind := event["event"]) == "breach":
-            cause = f"{describe_breach(event)}, so "
+        if event["event"] == "breach":
+            cause = describe_breach(event)
             continue
-        if kind == "stopped":
-            act = f"stopped it. It counts at epoch {len(run.test) - 1} of {run.manifest.epochs}"
-        else:
-            act = f"rolled it back to step {event['to_step']}, to go on{' under GRPO' * (kind == 'fallback')}"
-            act += f" at a learning rate of {event['lr']:g}"
-        yield Incident(kind, event["step"], f"At step {event['step']}, {cause}the guard {act}.")
-        cause = ""
+        text = phrase("act_of_the_guard", event, cause, len(run.test) - 1, run.manifest.epochs)
+        yield Incident(event["event"], event["step"], text)
+        cause = None
 
 
 def _collapses(run: RunResult, rule: CollapseRule) -> Iterator[Incident]:
     for score in SCORES:
         curve = [scored.share(score) for scored in run.dev]
         if epoch := next((epoch for epoch in range(len(curve)) if has_fallen(curve[: epoch + 1], rule)), None):
-            fall = f"its {score} dev score fell from {max(curve[:epoch]):.0%} to {curve[epoch]:.0%}"
-            end = f", and ended at {curve[-1]:.0%}" * (epoch < len(curve) - 1)
             step = run.history.of("evaluation")[epoch]["step"]
-            yield Incident("collapsed", step, f"It collapsed at epoch {epoch}: {fall}{end}.")
+            yield Incident("collapsed", step, phrase("fall", score, curve, epoch))
     if (export := run.history.last("export")) and not export["finite"]:
-        text = f"It collapsed: the weights of step {export['step']} are not finite."
-        yield Incident("collapsed", export["step"], text)
+        yield Incident("collapsed", export["step"], phrase("weights_not_finite", export["step"]))
 
 
 def _why_the_guard_did_nothing(run: RunResult) -> str:
-    guard = run.manifest.config["recipe"]["guard"]
     seen = next((alert for alert in run.history.of("alert") if alert.get("name") == "guard"), None)
-    saw = f"at step {seen['step']}, {describe_breach(seen)}" if seen else "it saw no breach"
-    if guard["mode"] == "observe":
-        return f"The guard was set only to observe, and {saw}."
-    return f"The guard watches KL and not scores, and {saw}."
+    mode = run.manifest.config["recipe"]["guard"]["mode"]
+    return phrase("idle_guard", mode, seen and seen["step"], seen and describe_breach(seen))

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
 
 from matplotlib.axes import Axes
 
@@ -20,11 +20,27 @@ class Link(str):
         return link
 
 
+class Count(str):
+    """A number of problems, which in report.html leads to their list."""
+
+    choice: str
+    """As the answer browser keeps it in the address."""
+
+    def __new__(cls, count: float, **choice: object) -> "Count":
+        cell = super().__new__(cls, f"{count:,.0f}")
+        cell.choice = urlencode(choice)
+        return cell
+
+
 @dataclass(frozen=True)
 class Table:
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
     caption: str = ""
+    name: str = ""
+    """By which `verify` recomputes it."""
+    prose_columns: Sequence[int] = ()
+    """Those that may be reworded, and so are not recomputed."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +61,11 @@ class Section:
     command: str = ""
     notes: Sequence[str] = ()
     """A list, below the text."""
+    answer: str = ""
+    """To the question in its title. The section ends with it."""
+    folded: bool = False
+    name: str = ""
+    """That of its template."""
 
     @property
     def anchor(self) -> str:
@@ -61,7 +82,15 @@ class Report:
     sections: Sequence[Section]
     sources: Sequence[Link] = ()
     lists_contents: bool = True
+    figure: Chart | None = None
+    """One of the sections' charts, which is shown below the finding instead."""
+    about_the_post: bool = True
 
     @property
     def charts(self) -> list[Chart]:
         return [chart for section in self.sections for chart in section.charts]
+
+    @property
+    def tables(self) -> list[Table]:
+        """Those that are shown."""
+        return [table for section in self.sections for table in section.tables if table.rows]

@@ -10,20 +10,23 @@ from typing import Any
 from jinja2 import Environment, FileSystemLoader, StrictUndefined, select_autoescape
 
 from klrepro.analysis.study import Study, analyse
-from klrepro.analysis.summary import SUMMARY, Summary, find_reference, summarise
+from klrepro.analysis.summary import SUMMARY, Summary, find_reference
 from klrepro.record.scores import SCORES
 from klrepro.report.browser import Browser, build_browser
-from klrepro.report.content import build_report
+from klrepro.report.content import build_report, report_on
 from klrepro.report.drawing import render_chart
 from klrepro.report.escaping import markdown_text, one_line
 from klrepro.report.exports import main_table_as_csv, main_table_as_latex
 from klrepro.report.parts import Chart, Report, Section
+from klrepro.report.results import Results
+from klrepro.report.seal import SEAL, sealed
 from klrepro.util.errors import InputError, unknown_name
 from klrepro.util.files import write_atomically, write_json
 from klrepro.util.terminal import table
 
 HTML = "report.html"
 MARKDOWN = "report.md"
+CSV, LATEX = "tables/main.csv", "tables/main.tex"
 IN_THE_ARCHIVE = "The model's answers are in the archive."
 
 _HERE = Path(__file__).parent
@@ -41,14 +44,22 @@ _TEMPLATES.globals["in_the_archive"] = IN_THE_ARCHIVE
 def write_reports(study_folder: Path, questions: Mapping[str, str] | None = None) -> Summary:
     """`questions` are the test problems by id. They go into report.html only."""
     study = analyse(study_folder)
-    reference = find_reference(study, study_folder)
-    report, summary = build_report(study, reference), summarise(study, reference)
+    results = Results.of(study, find_reference(study, study_folder))
+    report = report_on(results)
     with ThreadPoolExecutor(1) as pool:  # its time goes on gzip, which runs beside Python
         browser = pool.submit(build_browser, study, questions or {})
         pngs = {chart.name: _write_chart(chart, study_folder / "figures") for chart in report.charts}
-    for name, text in (text_files(study, report) | {HTML: as_html(report, pngs, browser.result())}).items():
-        write_atomically(study_folder / name, text)
-    write_json(study_folder / SUMMARY, summary)
+    files = text_files(study, report) | {HTML: as_html(report, pngs, browser.result())}
+    return write_sealed(study_folder, results, report, files)
+
+
+def write_sealed(folder: Path, results: Results, report: Report, files: Mapping[str, str]) -> Summary:
+    """The files, and last the summary with their checksums."""
+    for name, text in files.items():
+        write_atomically(folder / name, text)
+    as_stored = {name: text.encode(errors="backslashreplace").decode() for name, text in files.items()}
+    summary = sealed(results.summary.as_object(), report, as_stored)
+    write_json(folder / SUMMARY, summary)
     return summary
 
 
@@ -71,8 +82,8 @@ def write_figure(study_folder: Path, path: Path) -> None:
 def text_files(study: Study, report: Report, has_html: bool = True) -> dict[str, str]:
     return {
         MARKDOWN: _TEMPLATES.get_template("report.md.j2").render(report=report, has_html=has_html),
-        "tables/main.csv": main_table_as_csv(study),
-        "tables/main.tex": main_table_as_latex(study),
+        CSV: main_table_as_csv(study),
+        LATEX: main_table_as_latex(study),
     }
 
 
@@ -100,8 +111,10 @@ def headline(summary: Summary) -> str:
         rows.append([arm["arm"], *(f"{score} " + " to ".join(f"{end[score]:.1%}" for end in ends) for score in SCORES)])
         if not arm["gain"] and (baseline := summary["baseline"]):
             rows.append([f"{baseline['shots']}-shot", *(f"{score} {baseline[score]:.1%}" for score in SCORES)])
-    lines = ["", f"Test accuracy, {when}:", table(("Arm", "Strict", "Lenient"), rows)] * bool(rows)
+    lines = ["", f"Test accuracy, {when}:", table(("Arm", "Strict", "Lenient"), rows)] if rows else []
     shown = [claim for claim in summary["claims"] if claim["id"] == "accuracy" or claim["verdict"] != "not tested"]
+    if not summary.get(SEAL, {}).get("about_the_post", True):
+        shown = []
     return "\n".join(
         [*lines, *(f"The claim '{claim['id']}': {claim['verdict']}. {claim['reason']}" for claim in shown)]
     )

@@ -9,13 +9,18 @@ from klrepro.report.parts import Link
 POST_URL = "https://blog.hotdry.top/posts/2025/11/30/kl-regularized-ppo-threshold-multi-gpu-verl/"
 
 
-def study_sources(study: Study) -> list[Link]:
-    model = study.first.model
-    links = [Link("the blog post under test", POST_URL), Link("verl", "https://github.com/volcengine/verl")]
+def study_sources(study: Study, about_the_post: bool = True) -> list[Link]:
+    model, links = study.first.model, []
+    if about_the_post:
+        links.append(Link("the blog post under test", POST_URL))
+    links.append(Link("verl", "https://github.com/volcengine/verl"))
     if re.fullmatch(r"[0-9a-f]{40}", model.revision):  # a commit of the hub; a folder has a digest instead
         links.append(Link(model.name, f"https://huggingface.co/{model.name}/tree/{model.revision}"))
-    links += [Link("SVAMP", "https://github.com/arkilpatel/SVAMP")] * bool(study.transfer)
-    return [*links, Link("GSM8K", "https://github.com/openai/grade-school-math")]
+    if study.transfer:
+        links.append(Link("SVAMP", "https://github.com/arkilpatel/SVAMP"))
+    if about_the_post or study.first.dataset.name == "gsm8k":
+        links.append(Link("GSM8K", "https://github.com/openai/grade-school-math"))
+    return links
 
 
 def short_link(url: str) -> Link:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
 from itertools import pairwise
 from statistics import fmean
 
@@ -10,11 +9,12 @@ from matplotlib.axes import Axes
 
 from klrepro.analysis.results import RunResult
 from klrepro.analysis.study import Study
+from klrepro.analysis.training import entropy_per_token
 from klrepro.record.history import COMMON_KL, REFERENCE_KL, Line
+from klrepro.record.manifest import Manifest
 from klrepro.report.accuracy_charts import arm_styles
 from klrepro.report.drawing import COLOURS, GREY, Style, count_axis, log_axis, named_rows, say_empty
 from klrepro.report.incidents import mark_by_step
-from klrepro.report.parts import Chart
 
 STAGES = {
     "gen": "generation",
@@ -28,25 +28,12 @@ STAGES = {
 }
 _WIDE_RANGE = 1.0  # a KL above this would flatten every healthy run on a linear axis
 
-_Reading = Callable[[Line], float]
+_Reading = Callable[[Line, Manifest], float]
 
 
-def kl_charts(study: Study) -> list[Chart]:
-    return [
-        Chart("kl", "KL to the reference. Grey lines are abandoned steps.", partial(_kl, study)),
-        Chart("kl-coefficient", "The coefficient, where it is not 0.", partial(_coefficient, study)),
-    ]
-
-
-def behaviour_charts(study: Study) -> list[Chart]:
-    return [
-        Chart("length", "Mean response length.", partial(_plain, study, "response_length/mean", "Tokens a response")),
-        Chart("entropy", "The policy's entropy.", partial(_plain, study, "actor/entropy", "Entropy per token")),
-    ]
-
-
-def time_chart(study: Study) -> Chart:
-    return Chart("time-by-stage", "Mean seconds a step, by stage.", partial(_time_by_stage, study))
+def has_common_kl(study: Study) -> bool:
+    """Whether every step has KL by k3. The first release logged only each arm's own estimator."""
+    return all(COMMON_KL in line for run in study.runs for line in run.steps)
 
 
 def stage_seconds(runs: list[RunResult], stage: str) -> float:
@@ -54,14 +41,18 @@ def stage_seconds(runs: list[RunResult], stage: str) -> float:
 
 
 def _metric(name: str) -> _Reading:
-    return lambda line: value if math.isfinite(value := float(line.get(name, math.nan))) else math.nan
+    return lambda line, _: _finite(float(line.get(name, math.nan)))
+
+
+def _finite(value: float) -> float:
+    return value if math.isfinite(value) else math.nan
 
 
 def _curves(study: Study, axes: Axes, read: _Reading) -> bool:
     """Returns whether there was anything to draw."""
     styles, drawn = arm_styles(study), False
     for run in study.runs:
-        values = list(map(read, run.steps))
+        values = [read(line, run.manifest) for line in run.steps]
         if not all(map(math.isnan, values)):
             look: Style = styles[run.arm] | {"linewidth": 0.9, "markevery": max(1, len(values) // 4)}
             drawn = bool(axes.plot([line["step"] for line in run.steps], values, label=run.arm, **look))
@@ -69,21 +60,29 @@ def _curves(study: Study, axes: Axes, read: _Reading) -> bool:
     return drawn
 
 
-def _plain(study: Study, name: str, label: str, axes: Axes) -> None:
-    if not _curves(study, axes, _metric(name)):
+def draw_length(study: Study, axes: Axes) -> None:
+    _plain(study, _metric("response_length/mean"), "Tokens a response", axes)
+
+
+def draw_entropy(study: Study, axes: Axes) -> None:
+    _plain(study, lambda line, manifest: _finite(entropy_per_token(line, manifest)), "Entropy per token", axes)
+
+
+def _plain(study: Study, read: _Reading, label: str, axes: Axes) -> None:
+    if not _curves(study, axes, read):
         say_empty(axes, "No step has been made.")
     mark_by_step(study, axes)
     axes.set_ylabel(label)
 
 
-def _kl(study: Study, axes: Axes) -> None:
-    name = COMMON_KL if all(COMMON_KL in line for run in study.runs for line in run.steps) else REFERENCE_KL
-    read = _metric(name)
-    _plain(study, name, "KL per token", axes)
+def draw_kl(study: Study, axes: Axes) -> None:
+    read = _metric(COMMON_KL if has_common_kl(study) else REFERENCE_KL)
+    _plain(study, read, "KL per token", axes)
     for run in study.runs:
         for before, line in pairwise(run.lines):
             if line.get("abandoned") and before["step"] + 1 == line["step"]:
-                axes.plot([before["step"], line["step"]], [read(before), read(line)], color=GREY, linewidth=0.6)
+                heights = [read(before, run.manifest), read(line, run.manifest)]
+                axes.plot([before["step"], line["step"]], heights, color=GREY, linewidth=0.6)
         _mark_alerts(run, axes, read)
     recipes = [run.manifest.config["recipe"]["kl"] for run in study.runs]
     for target in sorted(
@@ -97,7 +96,7 @@ def _kl(study: Study, axes: Axes) -> None:
 
 
 def _mark_alerts(run: RunResult, axes: Axes, read: _Reading) -> None:
-    heights = {line["step"]: read(line) for line in run.steps}
+    heights = {line["step"]: read(line, run.manifest) for line in run.steps}
     for event in run.history.of("alert"):
         look: Style = {"color": "black", "fillstyle": "none", "markersize": 5, "markeredgewidth": 0.6}
         axes.plot(event["step"], heights.get(event["step"], math.nan), "^", label="alert", **look)
@@ -112,11 +111,10 @@ def _mark_phases(study: Study, axes: Axes) -> None:
             axes.annotate(label, (step - 0.5, 1), color=GREY, fontsize=7, **place)
 
 
-def _coefficient(study: Study, axes: Axes) -> None:
-    def read(line: Line) -> float:
-        return (
-            _metric("actor/kl_coef" if "actor/kl_loss" in line else "actor/reward_kl_penalty_coeff")(line) or math.nan
-        )
+def draw_coefficient(study: Study, axes: Axes) -> None:
+    def read(line: Line, manifest: Manifest) -> float:
+        name = "actor/kl_coef" if "actor/kl_loss" in line else "actor/reward_kl_penalty_coeff"
+        return _metric(name)(line, manifest) or math.nan
 
     if not _curves(study, axes, read):
         return say_empty(axes, "No step had a KL term.")
@@ -125,7 +123,7 @@ def _coefficient(study: Study, axes: Axes) -> None:
     _mark_phases(study, axes)
 
 
-def _time_by_stage(study: Study, axes: Axes) -> None:
+def draw_time_by_stage(study: Study, axes: Axes) -> None:
     if not study.ended:
         return say_empty(axes, "No run has ended.")
     for row, runs in enumerate(study.ended.values()):

@@ -8,12 +8,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from klrepro.analysis.results import FALLBACK_SUFFIX
-from klrepro.record.history import REFERENCE_KL
+from klrepro.analysis.training import entropy_per_token
+from klrepro.record.history import ENTROPY, REFERENCE_KL
 from klrepro.record.scores import Scored, scorer_version_of
 from klrepro.record.store import RunRecord
 from klrepro.share.client import Target, open_run
 from klrepro.tasks.problems import EVALUATED_SPLITS
 from klrepro.util.paths import study_folder
+
+ENTROPY_PER_TOKEN = "actor/entropy_per_token"
 
 _NOT_FINITE = ("nan", "inf", "-inf")
 
@@ -47,10 +50,12 @@ def send_news(record: RunRecord, run: Any, next_step: int) -> int:
 
 
 def _rows(record: RunRecord, steps: range) -> Iterator[tuple[int, dict[str, Any]]]:
-    lines = {line["step"]: line for line in record.steps()}
+    manifest, lines = record.read_manifest(), {line["step"]: line for line in record.steps()}
     epochs = {event["step"]: event["epoch"] for event in record.history().of("evaluation")}
     for step in sorted((lines.keys() | epochs.keys()) & set(steps)):
         row = {name: float(value) if value in _NOT_FINITE else value for name, value in lines.get(step, {}).items()}
+        if ENTROPY in row:
+            row[ENTROPY_PER_TOKEN] = entropy_per_token(row, manifest)
         if step in epochs:
             row["epoch"] = epochs[step]
             for split in EVALUATED_SPLITS:

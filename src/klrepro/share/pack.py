@@ -5,49 +5,50 @@ import tempfile
 from pathlib import Path
 
 from klrepro.analysis.study import analyse
-from klrepro.analysis.summary import SUMMARY, summarise
-from klrepro.record.archive import ARCHIVE, is_packed, opened, write_archive
+from klrepro.analysis.summary import SUMMARY
+from klrepro.record.archive import ARCHIVE, ARCHIVE_NOTE, ArchiveNote, is_packed, opened, write_archive
+from klrepro.record.documents import read_document
 from klrepro.record.evaluations import find_evaluations
 from klrepro.record.planned_runs import STUDY_FILE
-from klrepro.record.store import MANIFEST, find_records
-from klrepro.report.content import build_report
+from klrepro.record.store import MANIFEST, METRICS, find_records
+from klrepro.report.content import report_on
 from klrepro.report.drawing import render_chart
-from klrepro.report.render import MARKDOWN, text_files
+from klrepro.report.render import MARKDOWN, text_files, write_sealed
+from klrepro.report.results import Results
+from klrepro.util.digests import digest_of_file
 from klrepro.util.errors import InputError, KlreproError
-from klrepro.util.files import write_atomically, write_json
+from klrepro.util.files import write_atomically, written_aside
 from klrepro.verify.records import record_faults
+
+_ADVICE = "Move it away, or name another folder."
 
 
 def pack_study(source: Path, out: Path, url: str | None = None) -> None:
     """`out` gets the archive, and beside it what a reader sees first. No report in it holds a question."""
     if out.exists() and not (out.is_dir() and (is_packed(out) or not any(out.iterdir()))):
         raise InputError(f"{out} holds something other than a packed study. Name a new folder with --out.")
-    with opened(source) as folder, tempfile.TemporaryDirectory() as temporary:
-        inside, beside = Path(temporary, "inside"), Path(temporary, "beside")
-        study = analyse(folder)
-        summary = summarise(study, None)
-        for fault in record_faults(folder, summary):
+    with opened(source) as folder, tempfile.TemporaryDirectory() as temporary, written_aside(out) as beside:
+        inside, results = Path(temporary), Results.of(analyse(folder))
+        for fault in record_faults(folder, results.summary.as_object()):
             raise KlreproError(f"Only a whole study can be packed. {fault}")
         for path in _record_files(folder):
             write_atomically(inside / path.relative_to(folder), path.read_bytes())
-        report = build_report(study, None)
-        for name, text in text_files(study, report, has_html=False).items():
-            write_atomically(inside / name, text)
-        write_json(inside / SUMMARY, summary)
+        report = report_on(results)
+        write_sealed(inside, results, report, text_files(results.study, report, has_html=False))
         write_archive(inside, [path for path in inside.rglob("*") if path.is_file()], beside, url)
+        _refuse_to_lose_records(folder, beside / ARCHIVE, out)
         for name in (SUMMARY, MARKDOWN):
             shutil.copy(inside / name, beside)
         for chart in report.charts:
             write_atomically(beside / "figures" / f"{chart.name}.png", render_chart(chart, ["png"])["png"])
-        _refuse_to_replace_other_records(folder, out)
-        shutil.copytree(beside, out, dirs_exist_ok=True)
 
 
 def unpack_study(source: Path, out: Path) -> None:
     if out.exists():
         raise InputError(f"{out} exists already. Run klrepro report on it, or name a new folder with --out.")
-    with opened(source) as folder:
-        shutil.copytree(folder, out)
+    with opened(source) as folder, written_aside(out) as partial:
+        shutil.copytree(folder, partial, dirs_exist_ok=True)
+        partial.chmod(partial.parent.stat().st_mode)  # copytree gave it that of a private temporary folder
 
 
 def _record_files(folder: Path) -> list[Path]:
@@ -57,13 +58,21 @@ def _record_files(folder: Path) -> list[Path]:
     return [folder / STUDY_FILE, *runs, *evaluations]
 
 
-def _refuse_to_replace_other_records(folder: Path, out: Path) -> None:
+def _refuse_to_lose_records(folder: Path, archive: Path, out: Path) -> None:
+    """`folder` has been packed as `archive`, and is to replace what `out` holds."""
+    if not (out / ARCHIVE_NOTE).exists():
+        return
     if not (out / ARCHIVE).exists():
+        if read_document(out / ARCHIVE_NOTE, ArchiveNote).sha256 != digest_of_file(archive):
+            raise InputError(f"{out} stands for another archive, which is not here to compare with. {_ADVICE}")
         return
     with opened(out) as earlier:
-        if not _run_ids(earlier) <= _run_ids(folder):
-            raise InputError(f"{out} holds other runs, which would be lost. Move it away, or name another folder.")
-
-
-def _run_ids(folder: Path) -> set[str]:
-    return {record.read_manifest().run_id for record in find_records(folder)}
+        now = {record.read_manifest().run_id: record for record in find_records(folder)}
+        for old in find_records(earlier):
+            if not (new := now.get(old.read_manifest().run_id)):
+                raise InputError(f"{out} holds other runs, which would be lost. {_ADVICE}")
+            if len(new.read_lines(METRICS)) < len(old.read_lines(METRICS)) or old.is_finished() > new.is_finished():
+                raise InputError(f"{out} holds more of {old.folder.relative_to(earlier)} than this copy. {_ADVICE}")
+        for name in (path.relative_to(earlier) for path in _record_files(earlier)):
+            if not (folder / name).exists():
+                raise InputError(f"{out} holds {name}, which this copy lacks, and which would be lost. {_ADVICE}")

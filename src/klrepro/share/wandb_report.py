@@ -8,10 +8,10 @@ from klrepro.analysis.study import Study
 from klrepro.analysis.summary import Summary
 from klrepro.record.history import REFERENCE_KL
 from klrepro.report.content import build_report
-from klrepro.report.context_sections import departures, provenance
 from klrepro.report.escaping import one_line
 from klrepro.report.parts import Chart, Report
 from klrepro.report.render import section_as_markdown, text_files
+from klrepro.share.curves import ENTROPY_PER_TOKEN
 from klrepro.util.digests import digest_of_value
 from klrepro.util.paths import study_folder
 
@@ -21,9 +21,10 @@ _LIVE_PANELS = {
     REFERENCE_KL: "KL to the reference",
     "actor/reward_kl_penalty_coeff": "The reward's KL coefficient",
     "response_length/mean": "Tokens a response",
-    "actor/entropy": "Entropy per token",
+    ENTROPY_PER_TOKEN: "Entropy per token",
     "timing_s/step": "Seconds a step",
 }
+_KEPT_LOCAL = ("departures", "departures_from_study", "provenance")
 _WIDTH, _HEIGHT = 12, 10  # of a panel, in a grid that is 24 wide
 
 
@@ -45,10 +46,11 @@ def figure_key(chart: Chart) -> str:
 
 
 def shared_report(study: Study, reference: Summary | None) -> Report:
-    """Without the two sections that quote the user's own settings, which may hold paths."""
-    report, kept_local = build_report(study, reference), (departures(study).title, provenance(study).title)
-    sections = [section for section in report.sections if section.title not in kept_local]
-    return replace(report, sections=sections, lists_contents=False)  # its links would lead nowhere on W&B
+    """Without the sections that quote the user's own settings, which may hold paths."""
+    report = build_report(study, reference)
+    sections = [section for section in report.sections if section.name not in _KEPT_LOCAL]
+    # Links to the contents and to the figure's file would lead nowhere on W&B.
+    return replace(report, sections=sections, lists_contents=False, figure=None)
 
 
 def build_wandb_report(

@@ -1,93 +1,106 @@
-"""What the stored reports and tables say, against the recomputed ones. Layout, styles and pictures may differ."""
+"""The stored reports and tables against the records. No wording is read, so a later release may reword them."""
 
 import csv
-import difflib
 import html
 import re
 import zlib
+from collections import Counter
 from collections.abc import Iterator
-from html.parser import HTMLParser
+from itertools import zip_longest
 from pathlib import Path
 
 from klrepro.analysis.study import Study
-from klrepro.analysis.summary import Summary
-from klrepro.report.browser import answer_rows, unpack
-from klrepro.report.content import build_report
-from klrepro.report.render import HTML, as_html, text_files
+from klrepro.analysis.summary import SUMMARY, Summary
+from klrepro.recipe.load import validate
+from klrepro.report.browser import answer_rows, page_rows, unpack
+from klrepro.report.exports import main_table_as_csv, main_table_as_latex
+from klrepro.report.pages import Page, read_page
+from klrepro.report.render import CSV, HTML, LATEX, MARKDOWN
+from klrepro.report.results import Results
+from klrepro.report.seal import SEAL, Seal, checksum_of_prose
+from klrepro.report.tables import QUOTED, RECOMPUTED
 from klrepro.util.text import decode_text
-from klrepro.verify.versions import ReportVersion
+from klrepro.verify.earlier import EARLIER_VERSIONS, earlier_tables, first_latex
+from klrepro.verify.tables import facts_pattern, latex_figures, table_faults
 
-_BROWSER = re.compile(r'<h2( id="browser")?>Answers</h2>\n.*</script>\n', re.DOTALL)
-_LINK_TO_THE_BROWSER = ">The model's answers<"
 _CHUNK = re.compile(r'data-arm="([^"]*)" data-seed="(\d+)" data-epoch="(\d+)">([^<]*)<')
+_VERDICT_IN_CAPITALS = re.compile(r"NOT TESTED|NOT REPRODUCED|REPRODUCED|INCONCLUSIVE")
+_EDITED = f"its text has changed since it was written: it does not match its checksum in {SUMMARY}."
 
-_Content = list[tuple[int, str]]
-"""Pieces of text, each with the number of its line."""
 
-
-def report_faults(
-    folder: Path, study: Study, reference: Summary | None, earlier: ReportVersion | None = None, has_html: bool = True
-) -> Iterator[str]:
-    report = (earlier.report if earlier else build_report)(study, reference)
-    files = text_files(study, report, has_html) | ({HTML: as_html(report, {}, None)} if has_html else {})
-    if earlier:
-        files["tables/main.tex"] = earlier.latex_table(study)
-    for name, computed in files.items():
+def stored_report_faults(folder: Path, results: Results, stored: Summary, has_html: bool) -> Iterator[str]:
+    """`results` have the statistics of the stored summary's version."""
+    version = stored["report_version"]
+    seal = None if version in EARLIER_VERSIONS else validate(Seal, stored.get(SEAL, {}), f"{folder / SUMMARY}, {SEAL}")
+    if seal and seal.checksums.get(SUMMARY) != checksum_of_prose(stored):
+        yield f"{folder / SUMMARY}: a reason or a note has changed since it was written."
+    for name in (MARKDOWN, CSV, LATEX, HTML) if has_html else (MARKDOWN, CSV, LATEX):
         path = folder / name
         if not path.exists():
             yield f"{path} is missing."
             continue
-        stored = decode_text(path.read_bytes(), path, errors="replace").replace("\r\n", "\n")
+        text = decode_text(path.read_bytes(), path, errors="replace")
+        page = read_page(name, text)
+        if name == CSV:
+            faults = list(_csv_faults(text, main_table_as_csv(results.study)))
+        elif name == LATEX:
+            computed = first_latex(results) if version == 1 else main_table_as_latex(results.study)
+            faults = list(_latex_faults(text, computed))
+        else:
+            faults = list(_named_table_faults(page, seal, results) if seal else _earlier_page_faults(page, results))
+        yield from (f"{path}, {fault}" for fault in faults)
+        if seal and name != CSV and not faults and seal.checksums.get(name) != page.checksum:
+            yield f"{path}: {_EDITED}"
         if name == HTML:
-            yield from _browser_faults(path, stored, study)
-            stored = _BROWSER.sub("", stored).replace(_LINK_TO_THE_BROWSER, "><", 1)
-        yield from _differences(path, *(_without_changes(_content(name, text), earlier) for text in (stored, computed)))
+            yield from _browser_faults(path, text, results.study, version)
 
 
-class _PageText(HTMLParser):
-    def __init__(self, page: str) -> None:
-        super().__init__()
-        self.pieces: _Content = []
-        self.feed(page)
-        self.close()
-
-    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
-        """Where a link leads is part of what it says."""
-        if tag == "a" and not (address := dict(attrs).get("href") or "#").startswith("#"):
-            self.pieces.append((self.getpos()[0], address))
-
-    def handle_data(self, data: str) -> None:
-        if data.strip() and self.cdata_elem not in ("style", "script"):
-            self.pieces.append((self.getpos()[0], "## " * (self.lasttag == "h2") + data))
+def _named_table_faults(page: Page, seal: Seal, results: Results) -> Iterator[str]:
+    if len(page.tables) != len(seal.tables):
+        yield f"line 1: it has {len(page.tables)} tables, and {SUMMARY} lists {len(seal.tables)}."
+        return
+    facts = facts_pattern(results)
+    for name, table in zip(seal.tables, page.tables, strict=True):
+        if name in RECOMPUTED:
+            yield from table_faults(table, RECOMPUTED[name](results), facts)
+        elif name not in QUOTED:
+            yield f"line {table[0].line}: {SUMMARY} calls this table {name!r}, which this klrepro does not have."
 
 
-def _content(name: str, text: str) -> _Content:
-    pieces = _PageText(text).pieces if name == HTML else list(enumerate(text.splitlines(), 1))
-    if name.endswith(".csv"):
-        pieces = [(number, str(cells)) for number, line in pieces for cells in csv.reader([line]) if cells]
-    return [(number, " ".join(piece.split())) for number, piece in pieces if piece.strip()]
+def _earlier_page_faults(page: Page, results: Results) -> Iterator[str]:
+    facts, seen = facts_pattern(results), Counter[str]()
+    for table in page.tables:
+        header = [" ".join(cell.split()) for cell in table[0].cells]
+        if (computed := earlier_tables(header, results)) is None:
+            continue
+        place = seen[str(header)]  # tables with one header come in a fixed order
+        seen[str(header)] += 1
+        if place < len(computed):
+            yield from table_faults(table, computed[place], facts)
+        else:
+            yield f"line {table[0].line}: no release wrote this table."
+    opening = _VERDICT_IN_CAPITALS.findall(" ".join(page.words))
+    claims = [claim for claim in results.summary.claims if claim.id == "accuracy" or claim.verdict != "not tested"]
+    if sorted(opening) != sorted(verdicts := [claim.verdict.upper() for claim in claims]):
+        yield f"line 3: it says {', '.join(opening) or 'no verdict'} where the records give {', '.join(verdicts)}."
 
 
-def _without_changes(content: _Content, version: ReportVersion | None) -> _Content:
-    kept, section = [], ""
-    for number, piece in content:
-        section = piece.removeprefix("## ") if piece.startswith("## ") else section
-        if not (version and (section in version.changed_sections or piece.startswith(version.changed_paragraphs))):
-            kept.append((number, piece))
-    return kept
+def _csv_faults(stored: str, computed: str) -> Iterator[str]:
+    has, should = ([row for row in csv.reader(text.splitlines()) if row] for text in (stored, computed))
+    for line, (old, new) in enumerate(zip_longest(has, should, fillvalue=[]), 1):
+        if old != new:
+            first = next(pair for pair in zip_longest(old, new) if pair[0] != pair[1])
+            yield f"line {line}: it has {first[0]!r} where the records give {first[1]!r}."
 
 
-def _differences(path: Path, stored: _Content, computed: _Content) -> Iterator[str]:
-    old, new = ([piece for _, piece in content] for content in (stored, computed))
-    for kind, start, end, new_start, new_end in difflib.SequenceMatcher(None, old, new, False).get_opcodes():
-        if kind != "equal":
-            has, should = " ".join(old[start:end]), " ".join(new[new_start:new_end])
-            first = next((place for place, (a, b) in enumerate(zip(has, should, strict=False)) if a != b), 0)
-            window, line = slice(max(0, first - 30), first + 50), stored[min(start, len(old) - 1)][0] if old else 1
-            yield f"{path}, line {line}: it has {has[window]!r} where the records give {should[window]!r}."
+def _latex_faults(stored: str, computed: str) -> Iterator[str]:
+    for (line, has), (_, should) in zip_longest(latex_figures(stored), latex_figures(computed), fillvalue=(1, [])):
+        if has != should:
+            yield f"line {line}: it has {' '.join(has)!r} where the records give {' '.join(should)!r}."
 
 
-def _browser_faults(path: Path, page: str, study: Study) -> Iterator[str]:
+def _browser_faults(path: Path, page: str, study: Study, version: int) -> Iterator[str]:
+    rows_of = answer_rows if version in EARLIER_VERSIONS else page_rows
     runs = {(run.arm, run.manifest.seed): run for run in study.runs}
     for arm, seed, epoch, packed in _CHUNK.findall(page):
         place, run = f"{path}, answers of {arm}, seed {seed}, epoch {epoch}", runs.get((html.unescape(arm), int(seed)))
@@ -98,6 +111,6 @@ def _browser_faults(path: Path, page: str, study: Study) -> Iterator[str]:
             shown = list(unpack(packed))
         except (OSError, EOFError, ValueError, TypeError, zlib.error):
             shown = []
-        if shown != (rows := answer_rows(run, int(epoch))):
+        if shown != (rows := rows_of(run, int(epoch))):
             first = next((row[0] for row, other in zip(rows, shown, strict=False) if row != other), "their number")
             yield f"{place}: they differ from the records, first in {first}."

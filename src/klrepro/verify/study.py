@@ -5,24 +5,34 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from klrepro.analysis.study import Study, analyse
-from klrepro.analysis.summary import REPORT_VERSION, SUMMARY, Summary, summarise
+from klrepro.analysis.summary import REPORT_VERSION, SUMMARY, Summary
 from klrepro.protocol.rules import find_protocol
-from klrepro.record.archive import ARCHIVE, ArchiveElsewhereError, is_packed, opened
+from klrepro.record.archive import (
+    ARCHIVE,
+    ArchiveElsewhereError,
+    NoStudyInArchiveError,
+    is_packed,
+    loose_archives,
+    opened,
+)
 from klrepro.record.planned_runs import find_studies
 from klrepro.record.store import MANIFEST
 from klrepro.report.render import HTML, IN_THE_ARCHIVE, MARKDOWN
+from klrepro.report.results import Results
+from klrepro.report.seal import without_prose
 from klrepro.tasks import SCORER_VERSION
 from klrepro.util.errors import InputError, KlreproError, brief
 from klrepro.util.files import read_json
+from klrepro.verify.earlier import EARLIER_VERSIONS, with_earlier_keys, with_earlier_statistics
 from klrepro.verify.records import MALFORMED, record_faults
-from klrepro.verify.reports import report_faults
+from klrepro.verify.reports import stored_report_faults
 from klrepro.verify.summary import differences
-from klrepro.verify.versions import EARLIER_REPORTS
 
 LIMITS = (
     "This shows that the results follow from the stored answers. It cannot show that the named model gave those "
     "answers, that no run was discarded unseen, or that a record was not rewritten together with its checksums. "
-    "Of the reports, the text is compared, and not the pictures, styles or scripts."
+    "Of the reports, the tables are recomputed and the prose is held to a checksum. Pictures, styles and scripts are "
+    "not checked."
 )
 FAILURE = "The check failed: do not rely on results that are NOT VERIFIED."
 _MAX_SHOWN = 40
@@ -36,13 +46,12 @@ class Verification:
     faults: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     checked: bool = True
-    """False for a packed study whose archive has not been downloaded."""
+    """False for a packed study whose archive has not been downloaded, and for a zip file that holds no study."""
 
     def __str__(self) -> str:
         lines = [f"FAULT {fault}" for fault in self.faults[:_MAX_SHOWN]]
-        lines += [f"... and {len(self.faults) - _MAX_SHOWN:,} more; --json lists all."] * (
-            len(self.faults) > _MAX_SHOWN
-        )
+        if len(self.faults) > _MAX_SHOWN:
+            lines.append(f"... and {len(self.faults) - _MAX_SHOWN:,} more; --json lists all.")
         lines += [f"note  {note}" for note in self.notes[:_MAX_SHOWN]]
         passed = f"verified. {self.answers:,} answers of {self.runs} runs were scored again."
         outcome = "NOT VERIFIED." if self.faults else passed if self.checked else "NOT CHECKED."
@@ -55,7 +64,10 @@ def describe_verifications(studies: Sequence[Verification]) -> str:
 
 
 def verify_all(folder: Path) -> list[Verification]:
-    found = [verify_study(study) for study in ([folder] if folder.is_file() else find_studies(folder))]
+    if folder.is_file():
+        return [verify_study(folder)]
+    archives = loose_archives(folder)
+    found = [*map(verify_study, find_studies(folder, required=not archives)), *map(_verify_loose, archives)]
     if not any(study.checked for study in found):
         raise InputError(found[0].notes[0])
     return found
@@ -63,6 +75,15 @@ def verify_all(folder: Path) -> list[Verification]:
 
 def verify_study(folder: Path) -> Verification:
     return _verify_packed(folder) if is_packed(folder) else _verify_folder(folder, not _was_unzipped(folder))
+
+
+def _verify_loose(archive: Path) -> Verification:
+    try:
+        return _verify_packed(archive)
+    except NoStudyInArchiveError as error:
+        return Verification(str(archive), notes=[str(error)], checked=False)
+    except KlreproError as error:
+        return Verification(str(archive), faults=[str(error)])
 
 
 def _was_unzipped(folder: Path) -> bool:
@@ -79,8 +100,8 @@ def _verify_packed(path: Path) -> Verification:
             found.faults = [fault.replace(str(folder), str(archive)) for fault in found.faults]
             found.faults += [
                 f"{path / name} is not the one in {archive}."
-                for name in (SUMMARY, MARKDOWN) * path.is_dir()
-                if _lines(path / name) != _lines(folder / name)
+                for name in (SUMMARY, MARKDOWN)
+                if path.is_dir() and _lines(path / name) != _lines(folder / name)
             ]
     except ArchiveElsewhereError as error:
         return Verification(str(path), notes=[str(error)], checked=False)
@@ -136,20 +157,25 @@ def _compare_results(folder: Path, study: Study, stored: Summary, found: Verific
         found.faults += unknown
         return
 
-    computed, earlier = summarise(study, reference), EARLIER_REPORTS.get(stored["report_version"])
-    if earlier:
-        computed = earlier.summary(computed, study)
+    version = stored["report_version"]
+    if version in EARLIER_VERSIONS:
+        results = Results.of(with_earlier_statistics(study, version), reference)
+        computed = with_earlier_keys(results.summary.as_object(), version)
         found.notes.append(
-            f"The results were made with report version {stored['report_version']}, and were held to what that version "
-            f"gives. The reports' sections {', '.join(earlier.changed_sections)} and the descriptions of the method "
-            "have changed since, and were NOT compared: `klrepro report` makes them again."
+            f"The results were made with report version {version}. Their numbers, tables and verdicts were recomputed "
+            "as that version did. Their prose is unchecked, and so are the tables that quote the post or other people. "
+            "`klrepro report` writes them again."
         )
-    found.faults += [f"{folder / SUMMARY}: {each}" for each in differences(stored, computed)]
-    found.faults += report_faults(folder, study, reference, earlier, has_html)
+    else:
+        results = Results.of(study, reference)
+        computed = results.summary.as_object()
+    changed = differences(without_prose(stored), without_prose(computed))
+    found.faults += [f"{folder / SUMMARY}: {each}" for each in changed]
+    found.faults += stored_report_faults(folder, results, stored, has_html)
 
 
 def _unknown_versions(folder: Path, stored: Summary) -> list[str]:
-    known = {"scorer_version": range(1, SCORER_VERSION + 1), "report_version": [*EARLIER_REPORTS, REPORT_VERSION]}
+    known = {"scorer_version": range(1, SCORER_VERSION + 1), "report_version": [*EARLIER_VERSIONS, REPORT_VERSION]}
     return [
         f"{folder / SUMMARY}: {key} is {stored.get(key)!r}, which no klrepro up to this one has had. "
         "If a later one wrote it, upgrade."

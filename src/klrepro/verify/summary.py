@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from klrepro.verify.versions import ADDED_KEYS
+from klrepro.verify.earlier import ADDED_KEYS
 
 _ABSENT = "nothing"
 # What rests on the lenient score, and so may move with the scorer. The strict rule is verl's, and never moves.

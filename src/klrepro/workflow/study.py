@@ -101,7 +101,7 @@ class Workflow:
     def analysis_sources(self) -> list[Path]:
         code = [
             path
-            for part in ("protocol", "analysis", "evidence", "report", "report/wording")
+            for part in ("protocol", "analysis", "evidence", "report", "report/tables", "report/wording")
             for path in (PACKAGE / part).glob("*.*")
         ]
         code += [PACKAGE / f"{name}.py" for name in ("tasks/strict", "tasks/lenient", "record/scores")]

@@ -14,7 +14,7 @@ from klrepro.share.tabulate.rows import Row, read_rows
 from klrepro.share.tabulate.tables import as_csv, as_latex, as_markdown
 from klrepro.tasks import SCORER_VERSION
 from klrepro.util.errors import InputError
-from klrepro.util.files import write_atomically
+from klrepro.util.outputs import write_outputs
 from klrepro.util.paths import nearest_existing
 
 
@@ -38,8 +38,7 @@ def tabulate(arguments: Sequence[str], baseline: str | None = None, out: Path | 
     found = json.loads(json.dumps(found))  # as it reads back: lists for tuples
     if out:
         tables = {"table.md": as_markdown(found), "table.csv": as_csv(found), "table.tex": as_latex(found)}
-        for name, content in (tables | figure_files(found)).items():
-            write_atomically(out / name, content)
+        write_outputs(out, {**tables, **figure_files(found)})
     return found
 
 
@@ -68,4 +67,4 @@ def _what_was_tested(rows: Sequence[Row]) -> list[str]:
         groups.setdefault(f"The model {row.first.model.name} on {row.tested_on}", []).append(f"'{row.label}'")
     notes = [f"{what}: {', '.join(labels) if len(groups) > 1 else 'every row'}." for what, labels in groups.items()]
     are_apart = len({row.problems for row in rows}) > 1
-    return ["Scores on different problems cannot be compared."] * are_apart + notes
+    return ["Scores on different problems cannot be compared.", *notes] if are_apart else notes

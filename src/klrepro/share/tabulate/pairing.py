@@ -1,13 +1,9 @@
-"""Each row's final scores against the baseline's, paired by seed."""
+"""Each row's final scores against the baseline's, paired by seed and by problem."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
-from statsmodels.stats.multitest import multipletests
-
-from klrepro.analysis.comparisons import Comparison, compare_seeds
+from klrepro.analysis.comparisons import ArmScores, Comparison, compare_pairs
 from klrepro.protocol.rules import Protocol
-from klrepro.record.scores import SCORES, Score
 from klrepro.share.tabulate.rows import Row
 from klrepro.util.errors import InputError
 
@@ -36,18 +32,7 @@ def against_baseline(rows: Sequence[Row], baseline: Row, protocol: Protocol) -> 
     paired = [row for row in others if set(row.result.seeds) & set(baseline.result.seeds)]
     if not paired:
         raise InputError(f"No row shares a seed with '{baseline.label}', so nothing can be paired with it.")
-    found = []
-    for score in SCORES:
-        family = [
-            compare_seeds(baseline.label, row.label, score, _finals(baseline, score), _finals(row, score), protocol)
-            for row in paired
-        ]
-        # As within a study, a pair without a test stays in the family.
-        corrected = multipletests([1 if each.p is None else each.p for each in family], method="holm")[1]
-        found += [
-            each if each.p is None else replace(each, p_holm=float(p))
-            for each, p in zip(family, corrected, strict=True)
-        ]
+    found = compare_pairs([(_finals(baseline), _finals(row)) for row in paired], protocol)
     unpaired = {row.label for row in others} - {row.label for row in paired}
     notes = [
         f"'{row.label}' shares no seed with the baseline, and is not paired." for row in others if row.label in unpaired
@@ -60,5 +45,5 @@ def against_baseline(rows: Sequence[Row], baseline: Row, protocol: Protocol) -> 
     return found, notes + list(dict.fromkeys(each.note for each in found if each.note))
 
 
-def _finals(row: Row, score: Score) -> dict[int, float]:
-    return {run.manifest.seed: run.test[-1].share(score) for run in row.runs}
+def _finals(row: Row) -> ArmScores:
+    return ArmScores.at_the_end(row.label, row.runs)

@@ -2,19 +2,17 @@
 
 import csv
 import io
-import re
 from collections.abc import Sequence
 from typing import Any
 
 from klrepro.record.scores import SCORES
-from klrepro.report.escaping import csv_text, latex_text, markdown_text, one_line
+from klrepro.report.escaping import csv_text, markdown_text, one_line
+from klrepro.report.latex import latex_table
 from klrepro.report.parts import Section, Table
 from klrepro.report.render import section_as_markdown
 from klrepro.util.numbers import number, percent, points
 
 Found = dict[str, Any]
-
-_INTERVAL = re.compile(r" \(([-+.\d]+ to [-+.\d]+)\)$")
 
 
 def as_markdown(found: Found) -> str:
@@ -24,18 +22,12 @@ def as_markdown(found: Found) -> str:
 
 def as_latex(found: Found) -> str:
     """Each interval stands below its value, or the table would be wider than a page."""
-    lines = ["% Needs booktabs.", *(f"% {one_line(note)}" for note in found["notes"])]
+    comments = "".join(f"% {one_line(note)}\n" for note in ["Needs booktabs.", *found["notes"]])
+    tables = []
     for table in _tables(found):
-        columns = "l" + "".join("l" if name in ("Problems", "Score") else "r" for name in table.header[1:])
-        lines += ["", f"% {one_line(table.caption)}", rf"\begin{{tabular}}{{@{{}}{columns}@{{}}}}", r"\toprule"]
-        lines += [_latex_row([latex_text(name) for name in table.header]), r"\midrule"]
-        for label, *cells in table.rows:
-            parts = [[*_INTERVAL.split(cell), ""] for cell in cells]
-            lines.append(_latex_row([latex_text(label), *(latex_text(part[0]) for part in parts)]))
-            if any(intervals := [part[1] for part in parts]):
-                lines.append(_latex_row(["", *(ends and rf"{{\scriptsize {ends}}}" for ends in intervals)]))
-        lines += [r"\bottomrule", r"\end{tabular}"]
-    return "\n".join(lines) + "\n"
+        left = [place for place, name in enumerate(table.header) if name in ("Arm", "Problems", "Score")]
+        tables.append(latex_table(table, left, intervals="below"))
+    return "\n".join([comments, *tables])
 
 
 def as_csv(found: Found) -> str:
@@ -57,8 +49,8 @@ def _tables(found: Found) -> list[Table]:
     tables = [Table(header, [_scores(row, score, differ) for row in found["rows"] for score in SCORES], caption)]
     if found["comparisons"]:
         caption = (
-            f"Final scores minus those of '{found['baseline']}', in points, paired by seed, with {level} over seeds. "
-            "p is from a paired t test, with Holm's correction over the rows."
+            f"Final scores minus those of '{found['baseline']}', in points, paired by seed and by problem, with "
+            f"{level} over both. p has Holm's correction over the rows."
         )
         rows = []
         for label in dict.fromkeys(each["b"] for each in found["comparisons"]):
@@ -81,10 +73,6 @@ def _scores(row: Found, score: str, names_problems: bool) -> list[str]:
 
 def _comparison(found: Found, label: str, score: str) -> Found:
     return next((each for each in found["comparisons"] if (each["b"], each["score"]) == (label, score)), {})
-
-
-def _latex_row(cells: Sequence[str]) -> str:
-    return " & ".join(cells) + r" \\"
 
 
 def _csv_line(row: Found, found: Found) -> dict[str, object]:
