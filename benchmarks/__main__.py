@@ -3,7 +3,7 @@ import contextlib
 import tempfile
 from pathlib import Path
 
-from benchmarks import checking, faults, real_rollouts, rollout, steps, whole_study
+from benchmarks import checking, faults, grading, real_rollouts, rollout, steps, whole_study
 from klrepro.machine.hardware import detect_machine, processor_name
 from klrepro.models.prepare import quiet_hub
 from klrepro.tasks.gsm8k import find_file
@@ -13,6 +13,7 @@ from klrepro.util.terminal import errors_as_messages
 BENCHMARKS = {
     "commands": checking.commands,
     "lenient": checking.lenient,
+    "sandbox": grading.sandbox,
     "verify": checking.verify,
     "scaling": checking.verify_ten_times_as_much,
     "rollout": rollout.against_generate,

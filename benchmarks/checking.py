@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
 
-from benchmarks.measuring import REPEATS, Figure, listed, make_peers_importable, run_python, timed
+from benchmarks.measuring import REPEATS, Figure, listed, run_python, timed
 from klrepro.tasks.lenient import lenient_score
 from klrepro.util.errors import InputError
 
@@ -36,7 +36,6 @@ def commands(gsm8k: Path) -> Iterator[Figure]:
 
 
 def lenient(gsm8k: Path) -> Iterator[Figure]:
-    make_peers_importable()
     from math_verify import parse, verify
 
     answers = published_answers(gsm8k)

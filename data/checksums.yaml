@@ -12,3 +12,13 @@ svamp:
   test:
     rows: 1000
     sha256: 966c6ab9d22ce5c9d7020af32ad8303fcbd3db2b9d16e45d61f38f1b193b1e88
+# Source: mbpp/mbpp.jsonl in github.com/google-research/google-research at f82046b, as [text, set-up, tests, code].
+mbpp:
+  all:
+    rows: 974
+    sha256: b910a5b6d21bd70d18208e4f927656974460abc4dac2b3a554bdcc4a8f9ed365
+# Source: huggingface.co/datasets/HuggingFaceH4/MATH-500 at 6e4ed1a, as [problem, answer, solution].
+math500:
+  test:
+    rows: 500
+    sha256: 96e6a03a47bd4388d85a2bb7f1e77853d78d6d8ee9cb8fb95eff0aeddd6ff107

@@ -245,7 +245,7 @@ def test_a_users_own_study_is_not_about_the_post_and_its_command_plans_the_same_
 def test_a_study_that_trains_nothing_lists_no_training_problems(tmp_path):
     write_record(tmp_path, "start", "untrained", strict=(2,))
     rows = dict(section(report_of(tmp_path / "start")[0], "what_ran").tables[0].rows)
-    assert (rows["Problems"], rows["Scorer"]) == ("gsm8k: 10 dev, 10 test", f"version {SCORER_VERSION}")
+    assert (rows["Problems"], rows["Scorer"]) == ("gsm8k: 10 dev, 10 test", f"number, version {SCORER_VERSION}")
 
 
 def test_entropy_is_per_token_however_verl_sums_it(tmp_path):

@@ -9,8 +9,9 @@ import pytest
 from klrepro.evaluate.task_request import TaskRequest
 from klrepro.plan.runs import changed_since, data_folder, make_plan
 from klrepro.recipe.reward_terms import parse_reward, write_reward
-from klrepro.tasks.prepare import rows_left_out, study_splits
-from klrepro.tasks.rewards import Sample, total_reward
+from klrepro.tasks.prepare import prepare_data, rows_left_out, study_splits
+from klrepro.tasks.problems import read_splits
+from klrepro.tasks.rewards import Sample, reward_for, total_reward
 from klrepro.util.errors import InputError
 
 ROWS = [{"question": f"What is {n} and 1,000?", "answer": n + 1000} for n in range(8)]
@@ -79,7 +80,7 @@ def test_a_gold_takes_the_form_that_the_strict_score_compares(folder, answer, go
 @pytest.mark.parametrize(
     ("rows", "data", "cause"),
     [
-        ([{"question": "?", "answer": "Paris"}], {}, "line 1: the answer 'Paris' is not a number"),
+        ([{"question": "?", "answer": "Paris"}], {}, "line 1: the gold 'Paris' is not a number"),
         ([{"question": "?", "answer": "3,5"}], {}, "is not a number"),
         ([{"question": ["?"], "answer": 1}], {}, "holds a list"),
         ([*ROWS, ROWS[0] | {"answer": 5}], {}, "line 9 repeats .* line 1 with another answer"),
@@ -154,13 +155,14 @@ def test_a_sum_may_be_a_mapping_and_a_path_may_hold_signs():
     assert write_reward(parse_reward("1e-1 * strict-v2.py:f+/a+b/c.py:g")) == "0.1*strict-v2.py:f + /a+b/c.py:g"
 
 
-def test_plan_calls_a_function_written_for_verl_once(folder, capsys):
+def test_plan_calls_a_function_written_for_verl_on_a_right_and_a_wrong_answer(folder, capsys):
     (folder / "r.py").write_text(
         "async def f(data_source, solution_str, ground_truth, extra_info=None):\n"
-        "    print('called')\n    return {'score': len(solution_str)}"
+        "    print('called')\n    return {'score': len(solution_str), 'other': 'text'}"
     )
     reward = make_plan("mini", {"reward": "r.py:f", "seeds": 2}).recipe.reward
-    assert capsys.readouterr() == ("", "called\n")
+    out, err = capsys.readouterr()
+    assert (out, err.count("called"), err.count("warning: the reward pays 12 for a right answer, and 12")) == ("", 2, 1)
     assert reward_of(reward, "four") == 4
 
 
@@ -204,3 +206,89 @@ def test_another_reward_prompt_or_estimator_tests_no_claim(setting):
     from klrepro.plan.prospects import find_prospects
 
     assert not find_prospects(make_plan("paper", {"arms": "kl_ppo"} | setting))[0].tested
+
+
+def verl_rows(system=()):
+    return [
+        {
+            "data_source": "my/sums",
+            "prompt": [*system, {"role": "user", "content": row["question"]}],
+            "reward_model": {"style": "rule", "ground_truth": str(row["answer"])},
+            "extra_info": {"level": 3},
+        }
+        for row in ROWS
+    ]
+
+
+def test_verls_parquet_needs_no_column_named_and_keeps_its_prompts(folder):
+    rows = verl_rows([{"role": "system", "content": "Be brief."}])
+    pd.DataFrame(rows).to_parquet("verl.parquet")
+    prepare_data(data_of("verl.parquet", shots=1), folder / "prepared")
+    problem = read_splits(folder / "prepared")["train"][0]
+    assert [message["role"] for message in problem.messages] == ["system", "user", "assistant", "user"]
+    assert ([problem.messages[0], problem.messages[-1]], problem.gold) == (rows[1]["prompt"], "1001")
+    assert (problem.source, problem.info["level"], problem.info["question"]) == ("my/sums", 3, ROWS[1]["question"])
+    assert study_splits(data_of("verl.parquet", system="Mine."))["dev"][0].context == (("system", "Mine."),)
+
+
+def test_chats_and_dotted_columns_give_the_same_problems(folder):
+    chats = [
+        {
+            "messages": [
+                {"role": "user", "content": row["question"]},
+                {"role": "assistant", "content": f"#### {row['answer']}"},
+            ]
+        }
+        for row in ROWS
+    ]
+    plain = study_splits(data_of(save(folder)))
+    assert study_splits(data_of(save(folder, chats))) == plain
+    nested = save(folder, [{"Item": row, "other": 1} for row in ROWS])
+    assert study_splits(data_of(nested, question_column="item.question", answer_column="Item.answer")) == plain
+
+
+def test_choices_are_lettered_in_the_prompt(folder):
+    rows = [{"question": f"Which, {n}?", "choices": ["one", "two"], "answer": "b"} for n in range(8)]
+    problem = study_splits(data_of(save(folder, rows), grader="choice"))["test"][0]
+    assert (problem.prompt.startswith("Which, 6?\nA. one\nB. two"), problem.gold) == (True, "B")
+
+
+def test_faulty_rows_can_be_skipped(folder):
+    source = save(folder, [*ROWS, {"question": "?", "answer": "\\frac{1}{8}"}, ROWS[0] | {"answer": 5}])
+    with pytest.raises(InputError, match=r"line 9.*data\.skip_faulty=true"):
+        data_of(source)
+    (note,) = rows_left_out(data_of(source, skip_faulty=True))
+    assert ("line 9" in note, "line 10" in note) == (True, True)
+
+
+def test_a_prompt_takes_any_column_but_the_answer_and_keeps_latex(folder):
+    source = save(folder, [row | {"Unit Price": 9} for row in ROWS])
+    latex = r"\frac{a}{b} x^{n} \sqrt[3]{\frac{a}{b}}"
+    assert study_splits(data_of(source, prompt="{Unit Price} " + latex + " {question}"))["train"][0].prompt.startswith(
+        f"9 {latex}"
+    )
+    with pytest.raises(InputError, match="would hold its answer"):
+        data_of(source, prompt="{question} End with #### {Answer}")
+
+
+def test_a_verl_reward_gets_its_source_and_fields_and_may_import_a_file_beside_it(folder, capsys):
+    (folder / "beside_the_reward.py").write_text("WEIGHT = 2")
+    (folder / "r.py").write_text(
+        "from beside_the_reward import WEIGHT\n"
+        "def f(data_source, solution_str, ground_truth, extra_info):\n"
+        "    assert (data_source, extra_info['split'], extra_info['index']) == ('openai/gsm8k', 'train', 0)\n"
+        "    return {'score': WEIGHT * solution_str.endswith(ground_truth), 'asked': len(extra_info['question'])}"
+    )
+    before = make_plan("pilot", {"reward": "r.py:f"}).runs[0]
+    assert "warning" not in capsys.readouterr().err
+    sample = Sample("7", "7", source="openai/gsm8k", info={"index": 0, "question": "abc"})
+    assert asyncio.run(reward_for(parse_reward(before.recipe.reward), sample)).parts == {"score": 2, "asked": 3}
+    (folder / "beside_the_reward.py").write_text("WEIGHT = 3")
+    assert changed_since(before.config, make_plan("pilot", {"reward": "r.py:f"}).runs[0]) == ["reward_sha256"]
+
+
+def test_plan_gives_up_on_a_reward_that_hangs(folder, monkeypatch):
+    monkeypatch.setattr("klrepro.plan.reward_check.PATIENCE_SECONDS", 0.2)
+    (folder / "r.py").write_text("def f(output):\n    while True:\n        try: pass\n        except Exception: pass")
+    with pytest.raises(InputError, match="Does it hang"):
+        run_of(reward="r.py:f")

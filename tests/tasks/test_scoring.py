@@ -1,4 +1,5 @@
 import json
+from math import comb
 from pathlib import Path
 
 import pytest
@@ -6,7 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from verl.utils.reward_score import gsm8k
 
+from klrepro.tasks import lenient_v2
 from klrepro.tasks.lenient import lenient_answer, lenient_score
+from klrepro.tasks.sampling import pass_at
 from klrepro.tasks.strict import strict_answer, strict_score
 
 # Model-labelled.
@@ -65,3 +68,37 @@ def test_lenient_agrees_with_openais_labels(gsm8k_folder):
         if isinstance(answer, dict)
     ]
     assert agreements == [True] * 5276
+
+
+@pytest.mark.parametrize(
+    ("output", "expected"),
+    [
+        ("So she needs 24 minutes for 4 shirts. So she needs 45 for 5 coats.\n\nShe needs a total of 69 minutes.", 69),
+        ("He rode 40 + 50 = 90 km in 2 + 4 = 6 hours. That is 90 km divided by 6 hours, or 15 km per hour.", 15),
+        ("She saves $15 a month.\n$90 divided by $15 is 6.\nIt will take her 6 months to save $90.", 6),
+        (r"\boxed{\frac34}", 0.75),
+        (r"\boxed{\tfrac{3}4}", 0.75),
+        ("Die Antwort ist 2,5 Stunden.", 2.5),
+        ("#### 1.234,5", 1234.5),
+        ("#### 1,20,000", 120_000),
+        ("#### 2^5", 32),
+        (r"\boxed{1.5 \times 10^{3}}", 1500),
+        ("#### 2e3", 2000),
+        (r"\boxed{3\sqrt{2}}", None),
+        (r"\boxed{\frac{\pi}{2}}", None),
+        ("The answer is 5:30.", None),
+    ],
+)
+def test_plain_prose_and_whole_numbers(output, expected):
+    assert lenient_answer(output) == expected
+
+
+def test_version_2_reads_what_it_did():
+    assert [lenient_v2.lenient_answer(each) for each in (r"\boxed{\frac34}", "Es sind 2,5 Stunden.")] == [34, 5]
+
+
+def test_pass_at_k_is_the_unbiased_estimate():
+    found = pass_at([[True] * 3 + [False] * 9997, [False] * 10_000])
+    assert [found[str(k)] for k in (1, 500, 10_000)] == pytest.approx(
+        [(1 - comb(9997, k) / comb(10_000, k)) / 2 for k in (1, 500, 10_000)]
+    )

@@ -1,9 +1,11 @@
+import dataclasses
 import gzip
 import json
 import re
 import shutil
 import subprocess
 import sys
+from itertools import product
 
 import pytest
 from jinja2 import FileSystemLoader
@@ -12,11 +14,14 @@ from klrepro.evidence.ledger import LEDGER_FILE
 from klrepro.record.answers import Answer
 from klrepro.record.evaluations import Note, StoredEvaluation
 from klrepro.record.golds import GOLDS_FILE, describe_golds
+from klrepro.record.manifest import GraderNote
 from klrepro.record.store import RunRecord, find_records
 from klrepro.report.browser import pack, unpack
 from klrepro.report.pages import read_page
 from klrepro.report.render import write_reports
 from klrepro.report.templates import WORDING
+from klrepro.tasks.graders import GRADERS
+from klrepro.tasks.graders.base import Sample
 from klrepro.tasks.prepare import load_splits
 from klrepro.util.digests import digest_of_value
 from klrepro.util.errors import InputError
@@ -325,3 +330,25 @@ def test_an_edited_figure_of_the_first_report_version_is_caught(tmp_path, name, 
     replace(name, old, new)(folder)
     (fault,) = verify_study(folder).faults
     assert f"{name}, line" in fault
+
+
+def test_a_stored_grade_is_checked_and_counts_only_under_a_grader_that_stores_it(tmp_path):
+    record = write_record(tmp_path, settings=f"{SMALL} data.grader=text", grader=GraderNote(name="text", version=1))
+
+    def store(grade):
+        for split, epoch in product(("dev", "test"), (0, 1)):
+            answers = record.read_answers(split, epoch)
+            record.write_answers(split, epoch, [dataclasses.replace(each, grade=grade(each)) for each in answers])
+        record.write_manifest(record.read_manifest().model_copy(update={"files": record.checksums()}))
+        write_reports(tmp_path / "mini")
+        return "\n".join(verify_study(tmp_path / "mini").faults)
+
+    def honest(answer):
+        return GRADERS["text"].grade(Sample(answer.output, answer.gold))
+
+    assert store(honest) == ""
+    assert "and text gives" in store(lambda answer: dataclasses.replace(honest(answer), lenient=True))
+    assert "lacks its grade" in store(lambda answer: None)
+    (tmp_path / "number").mkdir()
+    record, tmp_path = write_record(tmp_path / "number"), tmp_path / "number"
+    assert "never stores" in store(honest)

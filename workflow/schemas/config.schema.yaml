@@ -34,6 +34,12 @@ properties:
   svamp:
     $ref: "#/$defs/name"
     description: A folder with SVAMP.json, in place of a download.
+  mbpp:
+    $ref: "#/$defs/name"
+    description: A folder with mbpp.jsonl, in place of a download.
+  math500:
+    $ref: "#/$defs/name"
+    description: A folder with MATH-500's test.jsonl, in place of a download.
   scratch:
     $ref: "#/$defs/name"
     description: Where checkpoints and logs go, in place of ./scratch.

@@ -2,14 +2,17 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from klrepro.analysis.columns import USUAL_NAMES, Columns
 from klrepro.analysis.samples import AnswerFile, Sample, read_answer_file
 from klrepro.tasks import SCORER_VERSION
-from klrepro.tasks.lenient import lenient_answer, lenient_score
-from klrepro.tasks.sampling import majority_vote, pass_at, shown_passes
+from klrepro.tasks.graders import NUMBER, base, find_grader
+from klrepro.tasks.graders.base import Grade, Grader
+from klrepro.tasks.lenient import lenient_score
+from klrepro.tasks.sampling import Vote, majority_vote, pass_at, shown_passes
 from klrepro.tasks.strict import strict_answer, strict_score
 from klrepro.util.errors import InputError
 
@@ -18,29 +21,38 @@ SCORERS = {"strict": strict_score, "lenient": lenient_score}
 _GSM8K_ID = re.compile(r"gsm8k-(?:train|test)-(\d{4})")
 
 
-def score_file(path: Path, columns: Columns | None = None) -> dict[str, Any]:
-    file = read_answer_file(path, columns or Columns())
-    scores = score_samples(file.samples)
+def score_file(path: Path, columns: Columns | None = None, grader: str = "number") -> dict[str, Any]:
+    chosen = find_grader(grader)
+    file = read_answer_file(path, columns or Columns(), grader=chosen)
+    scores = score_samples(file.samples, chosen)
     return scores | {"columns": file.columns, "warnings": _warnings(path, file) + scores["warnings"]}
 
 
-def score_samples(samples: list[Sample]) -> dict[str, Any]:
+def score_samples(samples: list[Sample], grader: Grader = NUMBER) -> dict[str, Any]:
     """A row without an id gets its number, from 0."""
+    grades = _grades(samples, grader)
     rows: list[dict[str, Any]] = [
-        {"id": number if sample.id is None else sample.id}
-        | {name: scorer(sample.output, sample.gold) for name, scorer in SCORERS.items()}
-        for number, sample in enumerate(samples)
+        {"id": number if sample.id is None else sample.id, "strict": grade.strict, "lenient": grade.lenient}
+        for number, (sample, grade) in enumerate(zip(samples, grades, strict=True))
     ]
     return {
         "n": len(rows),
         **{name: sum(row[name] for row in rows) / len(rows) for name in SCORERS},
-        "format_rate": sum(strict_answer(sample.output) is not None for sample in samples) / len(rows),
+        "format_rate": sum(grade.in_format for grade in grades) / len(rows),
         "repeated_ids": len(rows) - len({row["id"] for row in rows}),
-        "scorer_version": SCORER_VERSION,
+        **_versions(grader),
         "warnings": [],
-        **_sampling_scores(samples, rows),
+        **_sampling_scores(samples, grades, grader),
         "rows": rows,
     }
+
+
+def _grades(samples: Iterable[Sample], grader: Grader) -> list[Grade]:
+    return grader.grade_all([base.Sample(each.output, each.gold, id=str(each.id), split="test") for each in samples])
+
+
+def _versions(grader: Grader) -> dict[str, Any]:
+    return {"scorer_version": SCORER_VERSION, "grader": grader.name, "grader_version": grader.version}
 
 
 def describe_scores(scores: dict[str, Any]) -> str:
@@ -57,10 +69,12 @@ def describe_scores(scores: dict[str, Any]) -> str:
     return "\n".join(lines + [f"warning: {warning}" for warning in scores.get("warnings", [])])
 
 
-def compare_files(a: Path, b: Path, score: str, columns: Columns | None = None) -> dict[str, Any]:
+def compare_files(
+    a: Path, b: Path, score: str, columns: Columns | None = None, grader: str = "number"
+) -> dict[str, Any]:
     """A named column is read from each file that has it."""
-    columns = columns or Columns()
-    files = [read_answer_file(path, columns, has_all=False) for path in (a, b)]
+    columns, chosen = columns or Columns(), find_grader(grader)
+    files = [read_answer_file(path, columns, has_all=False, grader=chosen) for path in (a, b)]
     for role in USUAL_NAMES:
         if (name := columns.named(role)) is not None and all(file.columns[role] != name for file in files):
             raise InputError(f"Neither {a} nor {b} has the column '{name}', which --{role}-column names.")
@@ -80,7 +94,8 @@ def compare_files(a: Path, b: Path, score: str, columns: Columns | None = None) 
     from klrepro.protocol.intervals import mcnemar_p, paired_interval  # SciPy takes a while, so bad input goes first
     from klrepro.protocol.rules import load_protocol
 
-    pairs = [tuple(SCORERS[score](each.output, each.gold) for each in (first[id], second[id])) for id in first]
+    sides = (_grades((side[id] for id in first), chosen) for side in (first, second))
+    pairs = [(getattr(before, score), getattr(after, score)) for before, after in zip(*sides, strict=True)]
     fixed, broken, confidence = pairs.count((False, True)), pairs.count((True, False)), load_protocol().confidence
     return {
         "n": len(pairs),
@@ -93,7 +108,7 @@ def compare_files(a: Path, b: Path, score: str, columns: Columns | None = None) 
         "confidence": confidence,
         "ci": list(paired_interval(fixed, broken, len(pairs), confidence)),
         "p": mcnemar_p(fixed, broken),
-        "scorer_version": SCORER_VERSION,
+        **_versions(chosen),
         "columns": {"a": files[0].columns, "b": files[1].columns},
         "warnings": _warnings(a, files[0]) + _warnings(b, files[1]),
     }
@@ -111,11 +126,11 @@ def describe_comparison(found: dict[str, Any]) -> str:
     return "\n".join([text, *read, *(f"warning: {warning}" for warning in found.get("warnings", []))])
 
 
-def _sampling_scores(samples: list[Sample], rows: list[dict[str, Any]]) -> dict[str, Any]:
+def _sampling_scores(samples: list[Sample], grades: list[Grade], grader: Grader) -> dict[str, Any]:
     """Answers with one id are samples of one problem."""
     groups = defaultdict(list)
-    for number, (sample, row) in enumerate(zip(samples, rows, strict=True)):
-        groups[number if sample.id is None else str(sample.id)].append((sample, row))
+    for number, (sample, grade) in enumerate(zip(samples, grades, strict=True)):
+        groups[number if sample.id is None else str(sample.id)].append((sample, grade))
     if len(groups) == len(samples):
         return {}
     for (first, _), *others in groups.values():
@@ -123,11 +138,17 @@ def _sampling_scores(samples: list[Sample], rows: list[dict[str, Any]]) -> dict[
             warning = f"{other.place}: the id {other.id!r} has a second gold, so ids do not name problems"
             return {"warnings": [f"{warning}, and there is no pass@k. Choose the ids with --id-column."]}
     found: dict[str, Any] = {"problems": len(groups)}
-    for score, prefix, answer_in in (("strict", "", strict_answer), ("lenient", "lenient_", lenient_answer)):
-        votes = [[(answer_in(sample.output), row[score]) for sample, row in group] for group in groups.values()]
+    for score, prefix in (("strict", ""), ("lenient", "lenient_")):
+        votes = [[_vote(*each, score, grader) for each in group] for group in groups.values()]
         found[f"{prefix}pass_at"] = pass_at([[is_right for _, is_right in group] for group in votes])
         found[f"{prefix}majority_vote"] = majority_vote(votes)
     return found
+
+
+def _vote(sample: Sample, grade: Grade, score: str, grader: Grader) -> Vote:
+    if grader is not NUMBER:
+        return grade.vote(score, sample.output), getattr(grade, score)
+    return (strict_answer(sample.output), grade.strict) if score == "strict" else (grade.answer, grade.lenient)
 
 
 def _warnings(path: Path, file: AnswerFile) -> list[str]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from klrepro.util.errors import InputError
-from klrepro.util.tables import Row, column_name
+from klrepro.util.tables import MISSING, Row, cell, column_name
 
 # `resps`, `target` and `doc_id` are lm-evaluation-harness's; `gts`, `responses` and `reward_model` are verl's.
 USUAL_NAMES = {
@@ -16,13 +16,12 @@ USUAL_NAMES = {
     ),
     "gold": (
         *("gold", "gts", "gt", "ground_truth", "reward_model.ground_truth", "target", "gold_answer"),
-        *("correct_answer", "expected_answer", "reference_answer", "reference", "label"),
+        *("correct_answer", "expected_answer", "reference_answer", "reference", "label", "tests", "test_list"),
     ),
     "id": ("id", "doc_id", "idx", "problem_id", "question_id", "task_id"),
 }
 EITHER = "answer"
 """In a data set it is the gold; beside a gold it may be the model's."""
-MISSING: Any = object()
 
 
 @dataclass(frozen=True)
@@ -43,17 +42,6 @@ class Columns:
             for role in ("output", "gold")
         ]
         return all(found) and len(found[0] | found[1]) > 1
-
-
-def cell(row: Row, name: str) -> Any:
-    """A name with dots reaches into an object."""
-    if name in row.values or "." not in name:
-        return row.values.get(name, MISSING)
-    value: Any = row.values
-    for part in name.split("."):
-        inner = {column_name(key): each for key, each in value.items()} if isinstance(value, dict) else {}
-        value = inner.get(part, MISSING)
-    return value
 
 
 def present(rows: Sequence[Row], names: Sequence[str]) -> list[str]:

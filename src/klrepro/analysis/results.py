@@ -86,7 +86,7 @@ def read_runs(study_folder: Path, roster: PlannedRuns, scorer_version: int | Non
     for run in evaluated:
         if _start(run.manifest) != _start(evaluated[0].manifest) and run.lines and evaluated[0].lines:
             raise InputError(
-                f"{run.record.folder} and {evaluated[0].record.folder} differ in study, model or problems."
+                f"{run.record.folder} and {evaluated[0].record.folder} differ in study, model, problems or grader."
             )
     for fault in mixed_recipes({run.record.folder: run.manifest for run in runs if run.lines or run.has_ended}):
         raise InputError(f"{fault} Move one of them out of {study_folder}.")
@@ -95,7 +95,7 @@ def read_runs(study_folder: Path, roster: PlannedRuns, scorer_version: int | Non
 
 
 def _start(manifest: Manifest) -> tuple[object, ...]:
-    return manifest.study, manifest.model, manifest.dataset
+    return manifest.study, manifest.model, manifest.dataset, manifest.grader
 
 
 def _read_run(record: RunRecord, scorer_version: int) -> RunResult:

@@ -5,29 +5,27 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from klrepro.analysis.columns import (
     EITHER,
-    MISSING,
     USUAL_NAMES,
     Columns,
     absence,
     ambiguity,
-    cell,
     disagreement,
     present,
 )
+from klrepro.tasks.graders import NUMBER, gold_in
+from klrepro.tasks.graders.base import Grader
+from klrepro.util.chats import reply_in
 from klrepro.util.errors import InputError
-from klrepro.util.tables import Row, read_rows
+from klrepro.util.tables import MISSING, Row, cell, read_rows
 
 _WANTED = "the columns output and gold, or those that --output-column and --gold-column name"
 
-_GROUPING = r"[, \u00a0\u202f]"
-_WHOLE_PART = rf"[1-9]\d{{0,2}}(?:{_GROUPING}\d{{3}})+|\d+|(?=\.\d)"
-_NUMBER = re.compile(rf"-?(?:{_WHOLE_PART})(?:\.\d+)?(?:[eE][-+]?\d\d?)?", re.ASCII)
-_MAX_GOLD_LENGTH = 40
 _TOTALS = ({"total"}, {"sum"}, {"mean"}, {"average"})
 
 
@@ -50,12 +48,12 @@ def read_samples(path: Path) -> list[Sample]:
     return read_answer_file(path, Columns()).samples
 
 
-def read_answer_file(path: Path, columns: Columns, *, has_all: bool = True) -> AnswerFile:
+def read_answer_file(path: Path, columns: Columns, *, has_all: bool = True, grader: Grader = NUMBER) -> AnswerFile:
     """Without `has_all`, a named column that this file lacks is taken to be another file's."""
     rows = [row for row in read_rows(path, columns.is_header, _WANTED) if any(map(_is_filled, row.values.values()))]
     if not rows:
         raise InputError(f"{path} has no rows. It should have {_WANTED}.")
-    names = _find_columns(rows, columns, has_all)
+    names = _find_columns(rows, columns, has_all, grader)
     answers, logged = [], set()
     for row in rows:
         output, gold = (_name_in(row, role, names[role]) for role in ("output", "gold"))
@@ -66,18 +64,19 @@ def read_answer_file(path: Path, columns: Columns, *, has_all: bool = True) -> A
             if (id, *outputs) in logged:  # the harness logs a problem once for each filter
                 continue
             logged.add((id, *outputs))
-        answers.append((id, outputs, _gold(row, gold), row.place))
+        answers.append((id, outputs, _gold(grader, row, gold), row.place))
     has_lists = any(len(outputs) > 1 for _, outputs, _, _ in answers)  # then a row's number ties its samples together
     samples = [
         Sample(number if id is None and has_lists else id, output, gold, place)
         for number, (id, outputs, gold, place) in enumerate(answers)
         for output in outputs
     ]
-    names["id"] = names["id"] or ["input"] * any(isinstance(row.values.get("input"), str) for row in rows)
+    if not names["id"] and any(isinstance(row.values.get("input"), str) for row in rows):
+        names["id"] = ["input"]
     return AnswerFile(samples, {role: next(iter(found), None) for role, found in names.items()})
 
 
-def _find_columns(rows: Sequence[Row], columns: Columns, has_all: bool) -> dict[str, list[str]]:
+def _find_columns(rows: Sequence[Row], columns: Columns, has_all: bool, grader: Grader) -> dict[str, list[str]]:
     """For each role, the columns that may be read. Several are left only if they say the same."""
     named = {role: name for role in USUAL_NAMES if (name := columns.named(role)) is not None}
     for role, name in list(named.items()):
@@ -95,9 +94,9 @@ def _find_columns(rows: Sequence[Row], columns: Columns, has_all: bool) -> dict[
     if present(rows, [EITHER]) and EITHER not in named.values():
         if "gold" not in named and found["gold"] in ([], ["label"]):  # a label is as often a mark of right or wrong
             found["gold"].append(EITHER)
-        elif "output" not in named and disagreement(rows, [found["gold"][0], EITHER], _gold):
+        elif "output" not in named and disagreement(rows, [found["gold"][0], EITHER], partial(_gold, grader)):
             found["output"].append(EITHER)
-    for role, read in (("output", _outputs), ("gold", _gold)):
+    for role, read in (("output", _outputs), ("gold", partial(_gold, grader))):
         if row := disagreement(rows, found[role], read):
             raise ambiguity(row, role, found[role])
     groups = [[_id(row, [name]) for row in rows] for name in found["id"]] if len(found["id"]) > 1 else []
@@ -137,22 +136,17 @@ def _text(row: Row, name: str, value: Any) -> str:
 
 
 def _outputs(row: Row, name: str) -> list[str]:
-    """A list holds several samples."""
+    """A list holds several samples, unless it is a chat."""
     value = _unwrapped(cell(row, name))
-    return [_text(row, name, each) for each in (value if isinstance(value, list) and value else [value])]
+    samples = value if isinstance(value, list) and value and reply_in(value) is None else [value]
+    return [_text(row, name, each) if (reply := reply_in(each)) is None else reply for each in samples]
 
 
-def _gold(row: Row, name: str) -> str:
-    """As GSM8K writes it. A whole worked solution gives the number after its ####."""
-    given = _text(row, name, cell(row, name)).rpartition("####")[2].strip()
-    text = given.replace("\N{MINUS SIGN}", "-").replace("$", "", 1).removeprefix("'").removeprefix("+")
-    if not (0 < len(text) <= _MAX_GOLD_LENGTH and _NUMBER.fullmatch(text)):
-        raise InputError(f"{row.place}: the gold {given[:50]!r} is not a number. Write it as 1234, 1,234 or 12.5.")
-    if row.dot_may_group and re.fullmatch(r"-?[1-9]\d{0,2}\.\d{3}", text):
-        raise InputError(
-            f"{row.place}: the gold {given} may have a thousands or a decimal point. Write 1234 or 1.2340."
-        )
-    return _plain(Decimal(re.sub(_GROUPING, "", text)))
+def _gold(grader: Grader, row: Row, name: str) -> str:
+    value = cell(row, name)
+    if value is None or value != value:  # pandas writes NaN for an empty cell
+        raise InputError(f"{row.place}: '{name}' is empty.")
+    return gold_in(row, value, grader)
 
 
 def _plain(number: Decimal) -> str:

@@ -12,7 +12,7 @@ from klrepro.analysis.further import read_further
 from klrepro.analysis.outside import Baseline, Reevaluation, read_baseline, read_reevaluations
 from klrepro.analysis.results import RunResult, read_runs
 from klrepro.protocol.rules import Protocol, find_protocol, load_protocol
-from klrepro.record.evaluations import SAMPLED, TRANSFER
+from klrepro.record.evaluations import SAMPLED, TRANSFER, TRANSFER_TASKS
 from klrepro.record.manifest import Manifest
 from klrepro.record.planned_runs import read_planned_runs
 from klrepro.record.scores import scorer_version_of
@@ -38,6 +38,7 @@ class Study:
     sampled: list[dict[str, Any]] = field(default_factory=list)
     transfer: list[dict[str, Any]] = field(default_factory=list)
     scorer_version: int = SCORER_VERSION
+    transfer_task: str = TRANSFER
 
     @property
     def first(self) -> Manifest:
@@ -59,6 +60,8 @@ def analyse(folder: Path) -> Study:
     runs = read_runs(folder, planned)
     protocol, *later_protocols = _protocols_of(runs)
     ended, present = group_by_arm(runs), {(run.manifest.arm, run.manifest.seed) for run in runs}
+    transfers = {task: read_further(task, folder, runs, protocol.confidence) for task in TRANSFER_TASKS}
+    transfer_task = max(transfers, key=lambda task: len(transfers[task]))
     return Study(
         protocol=protocol,
         runs=runs,
@@ -72,7 +75,8 @@ def analyse(folder: Path) -> Study:
         reevaluations=read_reevaluations(folder, runs),
         later_protocols=later_protocols,
         sampled=read_further(SAMPLED, folder, runs, protocol.confidence),
-        transfer=read_further(TRANSFER, folder, runs, protocol.confidence),
+        transfer=transfers[transfer_task],
+        transfer_task=transfer_task,
         scorer_version=scorer_version_of(folder),
     )
 

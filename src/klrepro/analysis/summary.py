@@ -36,6 +36,8 @@ class StudySummary:
     dataset: str
     dataset_revision: str
     scorer_version: int
+    grader: str
+    grader_version: int | str
     confidence: float
     protocol_changed: bool
     runs: list[RunSummary]
@@ -80,6 +82,8 @@ def build_summary(study: Study, reference: Summary | None) -> StudySummary:
         dataset=first.dataset.name,
         dataset_revision=first.dataset.revision,
         scorer_version=study.scorer_version,
+        grader=first.grader.name if first.grader else "number",
+        grader_version=first.grader.version if first.grader else study.scorer_version,
         confidence=protocol.confidence,
         protocol_changed=study.protocol_changed,
         runs=[summarise_run(run, protocol) for run in study.runs],

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from klrepro.cli.common import AsJson, show
+from klrepro.cli.common import AsJson, GraderName, show
 from klrepro.util.errors import InputError
 from klrepro.util.terminal import say
 
@@ -23,11 +23,14 @@ IdColumn = Annotated[str | None, typer.Option(metavar="NAME", help="The column t
 def verify(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A study's folder or archive, or a folder of them.")],
     as_json: AsJson = False,
+    grader: Annotated[
+        str | None, typer.Option(metavar="code|FILE.py:FUNCTION", help="Run this grader again, which runs code.")
+    ] = None,
 ) -> None:
     """Score the stored answers again, and recompute the summary and the reports. Exit 1 if anything differs."""
     from klrepro.verify.study import FAILURE, LIMITS, describe_verifications, verify_all
 
-    studies = verify_all(folder)
+    studies = verify_all(folder, grader)
     ok = not any(study.faults for study in studies)
     found = {"ok": ok, "studies": list(map(asdict, studies)), "limits": LIMITS if ok else FAILURE}
     show(found, lambda _: describe_verifications(studies), as_json)
@@ -41,12 +44,13 @@ def score(
     output_column: OutputColumn = None,
     gold_column: GoldColumn = None,
     id_column: IdColumn = None,
+    grader: GraderName = "number",
 ) -> None:
     """Give a file of answers its strict and its lenient score; with repeated ids, also pass@k and the majority vote."""
     from klrepro.analysis.answer_files import describe_scores, score_file
     from klrepro.analysis.columns import Columns
 
-    show(score_file(file, Columns(output_column, gold_column, id_column)), describe_scores, as_json)
+    show(score_file(file, Columns(output_column, gold_column, id_column), grader), describe_scores, as_json)
 
 
 @app.command()
@@ -58,12 +62,15 @@ def compare(
     output_column: OutputColumn = None,
     gold_column: GoldColumn = None,
     id_column: IdColumn = None,
+    grader: GraderName = "number",
 ) -> None:
     """Compare two files of answers, paired on id: B minus A."""
     from klrepro.analysis.answer_files import compare_files, describe_comparison
     from klrepro.analysis.columns import Columns
 
-    show(compare_files(a, b, score, Columns(output_column, gold_column, id_column)), describe_comparison, as_json)
+    show(
+        compare_files(a, b, score, Columns(output_column, gold_column, id_column), grader), describe_comparison, as_json
+    )
 
 
 @app.command()

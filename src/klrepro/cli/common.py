@@ -11,6 +11,9 @@ from klrepro.util.terminal import printable
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Gsm8k = Annotated[Path | None, typer.Option(metavar="DIR", help="A folder with GSM8K's files, in place of the hub.")]
+GraderName = Annotated[
+    str, typer.Option(metavar="NAME", help="number, math, choice, text, code, or your own FILE.py:FUNCTION.")
+]
 Entity = Annotated[str | None, typer.Option(help="The W&B user or team. By default WANDB_ENTITY, or the login's.")]
 Project = Annotated[str, typer.Option(help="The W&B project.")]
 

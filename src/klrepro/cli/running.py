@@ -21,6 +21,8 @@ Fit = Annotated[
     typer.Option(metavar="4x80|here", help="Choose settings that fit that many GPUs of that many GB, or this machine."),
 ]
 Svamp = Annotated[Path | None, typer.Option(metavar="DIR", help="A folder with SVAMP.json, in place of a download.")]
+Mbpp = Annotated[Path | None, typer.Option(metavar="DIR", help="A folder with mbpp.jsonl, likewise.")]
+Math500 = Annotated[Path | None, typer.Option(metavar="DIR", help="A folder with MATH-500's test.jsonl, likewise.")]
 
 
 @app.command()
@@ -101,6 +103,8 @@ def reproduce(
     assignments: Assignments = None,
     svamp: Svamp = None,
     fit: Fit = None,
+    mbpp: Mbpp = None,
+    math500: Math500 = None,
 ) -> None:
     """Prepare the data, train every arm and write the report, in the current folder."""
     from klrepro.machine.prerequisites import require_training
@@ -111,7 +115,7 @@ def reproduce(
     require_training()
     texts = {"study": study, "base": base, "arms": arms, "model": model, "entity": entity, "project": project}
     texts |= {"ray": ray, "fit": fit}
-    folders = {"gsm8k": gsm8k, "svamp": svamp, "scratch": scratch, "results": results}
+    folders = {"gsm8k": gsm8k, "svamp": svamp, "mbpp": mbpp, "math500": math500, "scratch": scratch, "results": results}
     config: dict[str, Any] = {key: str(value) for key, value in (texts | folders).items() if value is not None}
     config |= {"set": assignments or [], "wandb": wandb}
     config |= {key: value for key, value in {"seeds": seeds, "rehearse": rehearse}.items() if value is not None}
@@ -132,7 +136,7 @@ def evaluate(
     max_tokens: Annotated[int | None, typer.Option(min=1, help="By default 1024, or half a short context.")] = None,
     data: Annotated[
         str | None,
-        typer.Option(help="gsm8k (the default, but for mini), svamp, generated, a file, hub:NAME or a STUDY.yaml."),
+        typer.Option(help="gsm8k (the default, but for mini), another task, a file, hub:NAME or a STUDY.yaml."),
     ] = None,
     gsm8k: Gsm8k = None,
     revision: Annotated[str, typer.Option(help="A hub branch or commit.")] = "main",
@@ -152,6 +156,11 @@ def evaluate(
     question_column: Annotated[str, typer.Option(help="For a file or a hub data set.")] = "question",
     answer_column: Annotated[str, typer.Option(help="Likewise.")] = "answer",
     svamp: Svamp = None,
+    mbpp: Mbpp = None,
+    math500: Math500 = None,
+    grader: Annotated[
+        str | None, typer.Option(metavar="NAME", help="As for score. By default the task's own, or number.")
+    ] = None,
 ) -> None:
     """Generate answers and score them, outside training. The same command continues an interrupted one."""
     from klrepro.evaluate.command import describe_evaluation, evaluate_model
@@ -161,6 +170,7 @@ def evaluate(
     problems: dict[str, Any] = {"data": data, "gsm8k": gsm8k, "split": split, "limit": limit}
     generation: dict[str, Any] = {"shots": shots, "max_tokens": max_tokens, "engine": engine}
     problems |= {"svamp": svamp, "question_column": question_column, "answer_column": answer_column}
+    problems |= {"mbpp": mbpp, "math500": math500, "grader": grader}
     generation |= {"samples": samples, "temperature": temperature, "prompts": prompt or ()}
     found = evaluate_model(model, revision=revision, out=out, **problems, **generation)
     show(found, describe_evaluation, as_json)

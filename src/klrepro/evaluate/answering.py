@@ -159,7 +159,7 @@ def _generate(
             if not tokenizer.chat_template and NEXT_QUESTION in text:
                 text, stopped = text.partition(NEXT_QUESTION)[0], True
             answers.append(Answer(problem.id, problem.gold, text, "stop" if stopped else "length"))
-        append_lines(path, "".join(json.dumps(vars(answer)) + "\n" for answer in answers[start:]))
+        append_lines(path, "".join(json.dumps(answer.as_row()) + "\n" for answer in answers[start:]))
         if len(answers) < len(left) and time.monotonic() - reported > _SECONDS_BETWEEN_REPORTS:
             reported = time.monotonic()
             seconds_left = (reported - began) * (len(left) / len(answers) - 1)

@@ -16,7 +16,9 @@ from klrepro.protocol.rules import load_protocol
 from klrepro.protocol.sampled import SampledScores
 from klrepro.recipe.load import RECIPES
 from klrepro.recipe.schema import MINI_MODEL, Model, RolloutEngine
+from klrepro.record.answers import graded
 from klrepro.record.scores import SCORES
+from klrepro.tasks.graders import find_grader
 from klrepro.tasks.sampling import shown_passes
 from klrepro.util.errors import InputError
 from klrepro.util.numbers import percent, points
@@ -42,6 +44,9 @@ def evaluate_model(
     svamp: Path | None = None,
     question_column: str = "question",
     answer_column: str = "answer",
+    mbpp: Path | None = None,
+    math500: Path | None = None,
+    grader: str | None = None,
 ) -> dict[str, Any]:
     """With several `prompts` the first gives the figures, and the key `prompts` those of each."""
     require_training()
@@ -53,8 +58,12 @@ def evaluate_model(
     base = read_yaml(RECIPES / "base.yaml")
     model = Model(name=name, revision=revision, stop_tokens=base["model"]["stop_tokens"])
     data = data or ("generated" if name == MINI_MODEL else "gsm8k")
-    request = TaskRequest(data, split, limit, shots, gsm8k, svamp, question_column, answer_column)
+    request = TaskRequest(
+        data, split, limit, shots, gsm8k, svamp, question_column, answer_column, mbpp, math500, grader
+    )
     askings, machine = request.under(prompts), detect_machine()
+    chosen = find_grader(askings[0].grader)
+    chosen.check_ready()
     gpus = [] if engine == "torch" else machine.able_gpus(ANY_GPU)
     if machine.gpu_fault and not gpus and engine != "torch":
         raise InputError(f"{machine.gpu_fault} {HOW_TO_STAY_ON_THE_CPU}")
@@ -86,12 +95,13 @@ def evaluate_model(
             path = path.with_stem(f"{path.stem}-{number}") if out and number > 1 else path
             is_apart = evaluation.engine == VllmEngine.name and len(askings) > 1
             answers = (answer_in_a_new_process if is_apart else answer_problems)(evaluation, path, say)
-            scores.append(SampledScores.of(answers))
+            scores.append(SampledScores.of(graded(answers, asking.problems, chosen, split)))
             about: dict[str, Any] = {
                 "model": model.public_name(),
                 "dataset": asking.task,
                 "split": split,
                 "prompt": asking.prompt,
+                "grader": chosen.name,
             }
             about |= {"shots": len(asking.examples), "engine": evaluation.engine, "temperature": temperature}
             rows.append(about | scores[-1].figures(confidence) | {"file": str(path)})
@@ -132,5 +142,5 @@ def _describe_prompts(found: dict[str, Any]) -> str:
     return (
         f"{_subject(found)}. Changes are in points from the first row, paired by problem.\n"
         f"{table(('Prompt', 'Strict', 'Lenient', 'Answers'), rows)}\n"
-        f"The prompt alone moves {spread} points. Strict counts only an answer after '#### '."
+        f"The prompt alone moves {spread} points. Strict counts only an answer in its format."
     )

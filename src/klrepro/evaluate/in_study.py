@@ -1,4 +1,4 @@
-"""A study's evaluations outside training, of its starting model and its exports: greedy, sampled and on SVAMP."""
+"""A study's evaluations outside training, of its starting model and its exports: greedy, sampled and on other data."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -13,13 +13,12 @@ from klrepro.machine.hardware import Gpu, detect_machine
 from klrepro.machine.leases import lease_any
 from klrepro.models.prepare import PreparedModel
 from klrepro.plan.runs import Plan, Run, data_folder
-from klrepro.recipe.schema import Running
-from klrepro.record.answers import Answer
+from klrepro.recipe.schema import TASK_GRADERS, Running
+from klrepro.record.answers import Answer, graded
 from klrepro.record.evaluations import (
     BASELINE,
     SAMPLED,
     START,
-    TRANSFER,
     Note,
     StoredEvaluation,
     export_name,
@@ -28,9 +27,9 @@ from klrepro.record.evaluations import (
 from klrepro.record.scratch import ADAPTER, Scratch
 from klrepro.record.store import RunRecord
 from klrepro.record.study_model import prepare_study_model
+from klrepro.tasks.graders import find_grader
+from klrepro.tasks.prepare import TASKS, asked_as_in, load_splits, with_system
 from klrepro.tasks.problems import Problem, read_splits
-from klrepro.tasks.prompts import asked_with
-from klrepro.tasks.svamp import load_svamp
 from klrepro.util.digests import digest_of_value
 from klrepro.util.errors import InputError
 from klrepro.util.paths import Folders
@@ -50,12 +49,13 @@ def evaluate_study(plan: Plan, folders: Folders) -> None:
     exports = [export for run in plan.runs if (export := _export_of(plan, run, folders))]
     for export in exports:
         export.evaluate(export.name, problems=export.run.recipe.running.export_problems)
-    svamp = _transfer_problems(run, folders)
+    task = run.recipe.transfer_task
+    transfer = _transfer_problems(task, run, folders) if task else []
     for subject in (start, *exports):
         if samples := run.recipe.running.samples:
             subject.evaluate(further_name(SAMPLED, subject.name), "sampled", samples=samples)
-        if svamp:
-            subject.evaluate(further_name(TRANSFER, subject.name), "on SVAMP", transfer=svamp)
+        if task and transfer:
+            subject.evaluate(further_name(task, subject.name), f"on {TASKS[task].title}", transfer=transfer)
 
 
 def reevaluate_export(plan: Plan, run: Run, folders: Folders) -> None:
@@ -87,6 +87,8 @@ class _Subject:
     ) -> None:
         stored, tell = StoredEvaluation(self.results, name), teller(f"{self.label} {how}".rstrip())
         recipe = self.run.recipe
+        task = recipe.transfer_task if transfer else None
+        grader = find_grader(TASK_GRADERS.get(task, "number") if task else recipe.data.grader)
         count = min(problems or recipe.data.test, recipe.data.test)
         done = stored.read_note() if stored.is_of(self.id) else None
         if done and done.samples >= samples and (done.problems or recipe.data.test) >= count:
@@ -104,10 +106,10 @@ class _Subject:
             engine=evaluation.engine,
             samples=evaluation.samples,
             temperature=evaluation.temperature,
-            task=TRANSFER if transfer else None,
+            task=task,
             problems=count if count < recipe.data.test else None,
         )
-        stored.write(note, answers)
+        stored.write(note, graded(answers, evaluation.problems, grader))
 
 
 def _evaluate_baseline(start: _Subject) -> None:
@@ -132,23 +134,28 @@ def _export_of(plan: Plan, run: Run, folders: Folders) -> _Subject | None:
     return None
 
 
-def _transfer_problems(run: Run, folders: Folders) -> list[Problem]:
+def _transfer_problems(task: str, run: Run, folders: Folders) -> list[Problem]:
     """A second test set that is out of reach is no reason to withhold a study's report."""
-    data = run.recipe.data
-    if not (run.recipe.running.transfer and data.name == "gsm8k"):
-        return []
+    data, place = run.recipe.data, folders.of_task(task)
+    if task == "svamp":  # whoever gave GSM8K from a folder is not sent to the network for this
+        place = place or folders.gsm8k
+    grader = TASK_GRADERS.get(task, "number")
+    prompt = data.prompt if data.grader == grader and not data.source else "verl"
     try:
-        # Whoever gave GSM8K from a folder is not sent to the network for this.
-        return [asked_with(data.prompt, each) for each in load_svamp(folders.svamp or folders.gsm8k)[: data.test]]
+        splits = asked_as_in(
+            data.model_copy(update={"name": task, "grader": grader, "prompt": prompt}), load_splits(task, place)
+        )
     except InputError as error:
-        teller("SVAMP")(f"not evaluated. {error}\nTo add it later, pass svamp=DIR and Snakemake's --forcerun evaluate.")
+        advice = f"To add it later, pass {task}=DIR and Snakemake's --forcerun evaluate."
+        teller(TASKS[task].title)(f"not evaluated. {error}\n{advice}")
         return []
+    return [with_system(problem, data.system) for problem in splits["test"][: data.test]]
 
 
 def as_in_training(
     run: Run, model: PreparedModel, problems: Sequence[Problem], examples: Sequence[Problem], gpu: Gpu | None
 ) -> Evaluation:
-    with_vllm = backend_of(run.recipe).evaluation_engine == VllmEngine.name
+    data, with_vllm = run.recipe.data, backend_of(run.recipe).evaluation_engine == VllmEngine.name
     return Evaluation(
         model=model,
         problems=problems,
@@ -162,7 +169,9 @@ def as_in_training(
         memory_share=run.recipe.rollout.memory_share if run.recipe.eval_only else None,
         # A merged adapter would mostly round away in bfloat16.
         dtype="float32" if (model.folder / ADAPTER).is_dir() else run.recipe.dtype,
-        task=data_folder(run.recipe.data).name if run.recipe.data.source or run.recipe.data.prompt != "verl" else None,
+        task=data_folder(run.recipe.data).name
+        if data.source or data.system or (data.prompt, data.grader) != ("verl", "number")
+        else None,
     )
 
 

@@ -14,5 +14,6 @@ def prompt_tokens(tokenizer: Any, problem: Problem, examples: Sequence[Problem])
     """`examples` take the place of the problem's own."""
     if not tokenizer.chat_template:
         shown = "".join(f"Question: {example.prompt}\nAnswer: {example.solution}\n\n" for example in examples)
-        return tokenizer.encode(f"{shown}Question: {problem.prompt}\nAnswer:")
+        context = "".join(f"{content}\n\n" for _, content in problem.context)
+        return tokenizer.encode(f"{context}{shown}Question: {problem.prompt}\nAnswer:")
     return prompt_token_ids(tokenizer, [replace(problem, examples=tuple(examples))])[0]

@@ -5,19 +5,19 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from klrepro.recipe.load import RECIPES, is_yaml_path, load_recipe, load_study, validate
-from klrepro.recipe.own_files import identified, public_data
-from klrepro.recipe.schema import HUB, PACKAGED_TASKS, Data
+from klrepro.recipe.own_files import anchored, identified, public_data
+from klrepro.recipe.schema import HUB, TASK_GRADERS, Data
 from klrepro.tasks.own import numbered, own_splits, read_own
-from klrepro.tasks.prepare import check_task, load_splits, rows_left_out
+from klrepro.tasks.prepare import TASKS, asked_as_in, check_task, load_splits, rows_left_out, with_system
 from klrepro.tasks.problems import Problem, Splits
-from klrepro.tasks.prompts import PROMPTS, asked_with
-from klrepro.tasks.svamp import load_svamp
+from klrepro.tasks.prompts import PROMPTS
 from klrepro.util.digests import digest_of_value
 from klrepro.util.errors import InputError, unknown_name
-from klrepro.util.paths import user_path
+from klrepro.util.paths import Folders, user_path
 from klrepro.util.terminal import say
 from klrepro.util.yaml_text import read_yaml
 
+_LATER_KEYS = ("system", "grader", "grader_sha256", "skip_faulty")
 _WITH_EXAMPLES, _USUAL_SHOTS = "examples", 4
 
 
@@ -29,6 +29,7 @@ class Asking:
     examples: Sequence[Problem]
     digest: str | None
     """None for a packaged task with verl's prompt."""
+    grader: str = "number"
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,9 @@ class TaskRequest:
     svamp: Path | None
     question_column: str
     answer_column: str
+    mbpp: Path | None = None
+    math500: Path | None = None
+    grader: str | None = None
 
     def under(self, prompts: Sequence[str]) -> list[Asking]:
         data = self._data()
@@ -59,15 +63,16 @@ class TaskRequest:
         ]
 
     def _data(self) -> Data:
+        settings = anchored({"data.grader": self.grader}, Path()) if self.grader else {}
         if is_yaml_path(self.data):
             study = load_study(self.data, {})
-            check_task(data := load_recipe(study, study.arms[0], {}).data)
+            check_task(data := load_recipe(study, study.arms[0], settings).data)
             return data
-        values = read_yaml(RECIPES / "base.yaml")["data"]
-        if self.data in PACKAGED_TASKS:
-            return validate(Data, values | {"name": self.data}, "--data")
+        values = read_yaml(RECIPES / "base.yaml")["data"] | {"grader": settings.get("data.grader", "number")}
+        if self.data in TASKS:
+            return identified(validate(Data, values | {"name": self.data}, "--data"))
         if not (self.data.startswith(HUB) or user_path(self.data).exists()):
-            raise InputError(f"{unknown_name('--data', self.data, PACKAGED_TASKS)} It is no file either.")
+            raise InputError(f"{unknown_name('--data', self.data, TASKS)} It is no file either.")
         source = self.data if self.data.startswith(HUB) else str(user_path(self.data))
         columns = {"question_column": self.question_column, "answer_column": self.answer_column}
         return identified(validate(Data, values | columns | {"source": source}, "--data"))
@@ -80,9 +85,17 @@ class TaskRequest:
         problems = splits.get(self.split, [])[: getattr(data, self.split) if is_yaml_path(self.data) else None]
         if not problems:
             raise InputError(f"{self.data} has no {self.split} problems{', besides the examples' * bool(held_back)}.")
-        is_usual = not data.source and prompt == "verl"
-        digest = None if is_usual else digest_of_value(public_data(data).model_dump())[:8]
-        return Asking(data.name, name, problems[: self.limit], splits["train"][:shots], digest)
+        is_usual = (
+            not data.source
+            and prompt == "verl"
+            and not data.system
+            and data.grader == TASK_GRADERS.get(data.name, "number")
+        )
+        # Later keys count only if they are set, so that a file of an earlier release can be continued.
+        unset = {key for key in _LATER_KEYS if getattr(data, key) == Data.model_fields[key].default}
+        digest = None if is_usual else digest_of_value(public_data(data).model_dump(exclude=unset))[:8]
+        asked = [with_system(each, data.system) for each in problems[: self.limit]]
+        return Asking(data.name, name, asked, splits["train"][:shots], digest, data.grader)
 
     def _splits(self, data: Data, held_back: int) -> Splits:
         if data.source and is_yaml_path(self.data):
@@ -93,9 +106,8 @@ class TaskRequest:
             if test is None:
                 return {"train": train[:held_back], "test": train[held_back:]}
             return {"train": numbered(train, f"{data.name}-train"), "test": numbered(test, f"{data.name}-test")}
-        if data.name == "svamp":
-            splits = {"test": load_svamp(self.svamp)}
-            splits["train"] = load_splits("gsm8k", self.gsm8k)["train"] if held_back else []
-        else:
-            splits = load_splits(data.name, self.gsm8k)
-        return {split: [asked_with(data.prompt, each) for each in problems] for split, problems in splits.items()}
+        folders = Folders(gsm8k=self.gsm8k, svamp=self.svamp, mbpp=self.mbpp, math500=self.math500)
+        splits: Splits = {"train": [], **load_splits(data.name, folders.of_task(data.name))}
+        if data.name == "svamp" and held_back:
+            splits["train"] = load_splits("gsm8k", self.gsm8k)["train"]
+        return asked_as_in(data, splits)

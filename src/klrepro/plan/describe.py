@@ -69,8 +69,7 @@ def cost_as_text(estimate: Estimate) -> str:
 
 
 def _not_counted(plan: Plan) -> list[str]:
-    data, running = plan.recipe.data, plan.recipe.running
-    each = running.samples + (running.transfer and data.name == "gsm8k")
+    data, each = plan.recipe.data, plan.recipe.running.samples + bool(plan.recipe.transfer_task)
     answers = each * data.test * (1 + sum(bool(run.steps) for run in plan.runs))
     filters = any(run.verl["algorithm"].get("filter_groups", {}).get("enable") for run in plan.runs)
     parts = [f"up to {answers:,} answers after the runs, for running.samples and running.transfer"] * bool(answers)

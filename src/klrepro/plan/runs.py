@@ -30,8 +30,11 @@ _ONLY_MEMORY = (
     *("hardware.host_memory_gb", "hardware.gpu_memory_gb"),
     *("rollout.memory_share", "actor_rollout_ref.rollout.gpu_memory_utilization"),
 )
-_WITH_PATHS = ("model.name", "data.source", "data.test_source", "reward")
-_WITH_THE_TASK = ("prompt", "source", "test_source", "question_column", "answer_column", "solution_column", "sha256")
+_WITH_PATHS = ("model.name", "data.source", "data.test_source", "data.grader", "reward")
+_WITH_THE_TASK = (
+    *("prompt", "system", "grader", "source", "test_source", "sha256"),
+    *("question_column", "answer_column", "solution_column", "skip_faulty"),
+)
 
 
 @dataclass(frozen=True)

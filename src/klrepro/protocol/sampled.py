@@ -27,7 +27,9 @@ class SampledScores:
         scored, samples = Scored.of(answers, scorer_version), len(answers) // len({answer.id for answer in answers})
         readers, votes = {"strict": strict_answer, "lenient": LENIENT[scorer_version].lenient_answer}, {}
         for score in SCORES if samples > 1 else ():
-            said = [readers[score](answer.output) for answer in answers]
+            said = [
+                each.grade.vote(score, each.output) if each.grade else readers[score](each.output) for each in answers
+            ]
             pairs = list(zip(said, getattr(scored, score).tolist(), strict=True))
             votes[score] = majority_vote([pairs[start : start + samples] for start in range(0, len(pairs), samples)])
         return cls(scored, samples, votes)

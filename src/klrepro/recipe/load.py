@@ -16,7 +16,7 @@ from klrepro.util.yaml_text import parse_yaml, read_yaml
 RECIPES = WORKFLOW_ROOT / "recipes"
 STUDY_KEYS = ("arms", "seeds", "first_seed", "base")
 
-_TEXT_KEYS = ("model.name", "model.revision", "data.prompt")  # they may look like a number or a mapping
+_TEXT_KEYS = ("model.name", "model.revision", "data.prompt", "data.system")  # they may look like a number or a mapping
 _SUFFIXES = (".yaml", ".yml")
 # No user's file can have these names. A study that is packaged later must leave a user's file of its name working.
 RESERVED_NAMES = (

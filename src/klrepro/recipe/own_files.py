@@ -1,12 +1,13 @@
 """A user's own files in a recipe: where they are, and their checksums. Records get their names, and no paths."""
 
+import ast
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from klrepro.recipe.reward_terms import parse_reward, write_reward
-from klrepro.recipe.schema import HUB, PACKAGED_TASKS, Data, Recipe
+from klrepro.recipe.schema import HUB, PACKAGED_TASKS, TASK_GRADERS, Data, Recipe
 from klrepro.util.digests import digest_of_file, digest_of_value
 from klrepro.util.errors import InputError
 from klrepro.util.paths import user_path
@@ -25,6 +26,8 @@ def anchored(assignments: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     for key in (f"data.{name}" for name in _SOURCES):
         if isinstance(source := found.get(key), str) and not source.startswith(HUB):
             found[key] = _absolute(source, folder)
+    if own := own_function(str(found.get("data.grader"))):
+        found["data.grader"] = f"{_absolute(str(own[0]), folder)}:{own[1]}"
     if folder != Path() and str(found.get("model.name")).startswith("."):
         found["model.name"] = _absolute(found["model.name"], folder)
     return found
@@ -32,7 +35,9 @@ def anchored(assignments: Mapping[str, Any], folder: Path) -> dict[str, Any]:
 
 def with_checksums(recipe: Recipe) -> Recipe:
     files = [term.file for term in parse_reward(recipe.reward) if term.file]
-    return recipe.model_copy(update={"data": identified(recipe.data), "reward_sha256": _checksum(files, "reward")})
+    return recipe.model_copy(
+        update={"data": identified(recipe.data), "reward_sha256": checksum_of_code(files, "reward")}
+    )
 
 
 def identified(data: Data) -> Data:
@@ -45,7 +50,43 @@ def identified(data: Data) -> Data:
         unpinned = re.sub(r"@[^:]*", "", data.source[len(HUB) :]) if data.source.startswith(HUB) else data.source
         name = re.sub(r"\W+", "-", Path(unpinned).name.partition(".")[0]).strip("-") or "data"
         name = "own-" * (name in PACKAGED_TASKS) + name
-    return data.model_copy(update={"name": name, "sha256": _checksum(list(map(Path, sources)), "data.source")})
+    grader = TASK_GRADERS.get(name, data.grader) if data.grader == "number" and not data.source else data.grader
+    own = own_function(grader)
+    checksums = {
+        "sha256": _checksum(list(map(Path, sources)), "data.source"),
+        "grader_sha256": checksum_of_code([own[0]], "data.grader") if own else None,
+    }
+    return data.model_copy(update={"name": name, "grader": grader} | checksums)
+
+
+def own_function(text: str) -> tuple[Path, str] | None:
+    """The two parts of FILE.py:FUNCTION."""
+    found = re.fullmatch(r"(.+\.py):(\w+)", text)
+    return (user_path(found[1]), found[2]) if found else None
+
+
+def checksum_of_code(files: list[Path], key: str) -> str | None:
+    """With the files beside each that it imports, and that those import."""
+    covered = list(files)
+    for first in files:
+        waiting = [first]
+        while waiting:
+            new = [path for path in _imported_by(waiting.pop(), first.parent) if path not in covered]
+            covered += new
+            waiting += new
+    return _checksum(covered, key)
+
+
+def _imported_by(file: Path, folder: Path) -> list[Path]:
+    try:
+        nodes = list(ast.walk(ast.parse(file.read_bytes())))
+    except (OSError, SyntaxError, ValueError):
+        return []  # loading it will say why
+    modules = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    modules += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and node.module]
+    names = sorted({module.partition(".")[0] for module in modules})
+    places = (path for name in names for path in (folder / f"{name}.py", *sorted((folder / name).rglob("*.py"))))
+    return [path for path in places if path.is_file()]
 
 
 def _file_name(path: Path) -> str:
@@ -54,7 +95,10 @@ def _file_name(path: Path) -> str:
 
 def public_data(data: Data, shorten: Callable[[Path], str] = _file_name) -> Data:
     sources = {key: source for key in _SOURCES if (source := getattr(data, key)) and not source.startswith(HUB)}
-    return data.model_copy(update={key: shorten(Path(source)) for key, source in sources.items()})
+    public = {key: shorten(Path(source)) for key, source in sources.items()}
+    if own := own_function(data.grader):
+        public["grader"] = f"{shorten(own[0])}:{own[1]}"
+    return data.model_copy(update=public)
 
 
 def public_recipe(recipe: Recipe, shorten: Callable[[Path], str] = _file_name) -> Recipe:

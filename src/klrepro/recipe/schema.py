@@ -40,6 +40,9 @@ ReportSection = Literal[
 MINI_MODEL = "mini"
 HUB = "hub:"
 PACKAGED_TASKS = ("gsm8k", "generated", "svamp")
+"""No file of a user's takes these names. A task that is packaged later must leave a file of its name as it was."""
+TASK_GRADERS = {"math500": "math", "mbpp": "code"}
+"""For the packaged tasks whose answers are no numbers."""
 NAME = r"^\w[\w.-]*$"
 
 
@@ -76,7 +79,7 @@ class Model(Section):
 
 class Data(Section):
     name: Annotated[str, Field(pattern=NAME)]
-    """gsm8k or generated. With a source it is yours to choose, and by default the file's."""
+    """gsm8k, mbpp or generated. With a source it is yours to choose, and by default the file's."""
     train: Count
     """How many problems to use, from the start of the split; likewise dev and test."""
     dev: Count
@@ -88,14 +91,23 @@ class Data(Section):
     shots: Annotated[int, Field(ge=0)] = 0
     """Worked examples before every question: the first training problems, which are then not trained on."""
     prompt: str = "verl"
-    """verl, boxed, or a template with {question}. With a source, {COLUMN} is any other column."""
+    """verl, which adds the grader's instruction; boxed; or a template with {question} and any other {COLUMN}."""
+    system: str | None = None
+    """A system message before every prompt. It replaces a row's own."""
+    grader: str = "number"
+    """number, math, choice, text, code, or FILE.py:FUNCTION. A packaged task brings its own."""
+    grader_sha256: str | None = None
+    """Of your own grader's files. It is filled in."""
+    skip_faulty: bool = False
+    """Leave out, and name, the rows of a source that would otherwise refuse it whole."""
     source: str | None = None
     """Your own problems: a JSONL, JSON, CSV or parquet file, or hub:NAME, with :CONFIG and @REVISION if need be."""
     test_source: str | None = None
     """Likewise, for the test split. By default it is a hub data set's own, or else the end of the source."""
     question_column: str = "question"
+    """Text, or a list of chat messages. A name with dots reaches into an object."""
     answer_column: str = "answer"
-    """A number, or a worked solution that ends in '#### ' and one."""
+    """The gold, or a worked solution that ends in '#### ' and the gold."""
     solution_column: str | None = None
     """The working, for when a problem is an example."""
     sha256: str | None = None
@@ -201,8 +213,8 @@ class Running(Section):
     """Worked examples for the study's few-shot baseline, or as many as fit the context. 0 leaves the baseline out."""
     samples: Annotated[int, Field(ge=0, le=1024)] = 0
     """Answers to each test problem at temperature 1, before and after training, for pass@k. 0 leaves that out."""
-    transfer: bool = False
-    """For a study on GSM8K: evaluate on as many of SVAMP's problems as data.test, before and after training."""
+    transfer: bool | Literal["svamp", "math500"] = False
+    """A second test set, of which as many problems as data.test are asked. true is SVAMP, in a study on GSM8K."""
     export_problems: Count | None = None
     """How many test problems, from the first, each export answers again. null is all."""
     threads: Count | None = None
@@ -292,6 +304,12 @@ class Recipe(Section):
         return (
             hardware.gpu_memory_gb if hardware.device == "cuda" else hardware.host_memory_gb / hardware.ranks_per_node
         )
+
+    @property
+    def transfer_task(self) -> str | None:
+        if isinstance(self.running.transfer, str):
+            return self.running.transfer
+        return "svamp" if self.running.transfer and self.data.name == "gsm8k" else None
 
     @property
     def critic_ranks(self) -> int:

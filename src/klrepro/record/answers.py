@@ -5,15 +5,21 @@ import json
 import zlib
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from pydantic import TypeAdapter, ValidationError
+
 from klrepro.record.documents import parse_lines
+from klrepro.tasks.graders import NUMBER
+from klrepro.tasks.graders.base import Grade, Grader, Sample
+from klrepro.tasks.problems import Problem
 from klrepro.util.errors import InputError, KlreproError, brief
 from klrepro.util.files import write_atomically
 
 _FIELDS = ("id", "gold", "output", "finish_reason")
+_GRADES = TypeAdapter(Grade)
 
 
 @dataclass(frozen=True)
@@ -22,15 +28,21 @@ class Answer:
     gold: str
     output: str
     finish_reason: Literal["stop", "length"]
+    grade: Grade | None = None
+    """Stored for every grader but `number`, so that reading a record runs no code."""
+
+    def as_row(self) -> dict[str, Any]:
+        row = {field: getattr(self, field) for field in _FIELDS}
+        return row | {"grade": asdict(self.grade)} if self.grade else row
 
     @property
     def check(self) -> str:
         """Stored with the answer, so that an edit can be traced to its line, and not only to its file."""
-        return f"{zlib.crc32(json.dumps([self.id, self.gold, self.output, self.finish_reason]).encode()):08x}"
+        return f"{zlib.crc32(json.dumps(list(self.as_row().values())).encode()):08x}"
 
 
 def write_answers(path: Path, answers: Sequence[Answer]) -> None:
-    rows = (vars(answer) | {"check": answer.check} for answer in sorted(answers, key=lambda answer: answer.id))
+    rows = (answer.as_row() | {"check": answer.check} for answer in sorted(answers, key=lambda answer: answer.id))
     write_atomically(path, gzip.compress("".join(json.dumps(row) + "\n" for row in rows).encode(), mtime=0))
 
 
@@ -52,7 +64,27 @@ def answers_in(path: Path, rows: Sequence[dict[str, Any]]) -> list[Answer]:
         for field in _FIELDS:
             if not isinstance(row.get(field), str):
                 raise InputError(f"{path}, line {number} is damaged: its {field} is missing or is not text.")
-    return [Answer(*(row[field] for field in _FIELDS)) for row in rows]
+    return [
+        Answer(row["id"], row["gold"], row["output"], row["finish_reason"], _grade_in(row, path, number))
+        for number, row in enumerate(rows, 1)
+    ]
+
+
+def _grade_in(row: dict[str, Any], path: Path, number: int) -> Grade | None:
+    if "grade" not in row:
+        return None
+    try:
+        return _GRADES.validate_python(row["grade"])
+    except ValidationError:
+        raise InputError(f"{path}, line {number} is damaged: its grade is not one.") from None
+
+
+def graded(answers: Sequence[Answer], problems: Sequence[Problem], grader: Grader, split: str = "test") -> list[Answer]:
+    if grader is NUMBER:
+        return list(answers)
+    by_id = {problem.id: problem for problem in problems}
+    grades = grader.grade_all([Sample.of(by_id[answer.id], answer.output, split) for answer in answers])
+    return [replace(answer, grade=grade) for answer, grade in zip(answers, grades, strict=True)]
 
 
 def check_answers(answers: Sequence[Answer], expected_ids: Collection[str], place: str) -> None:

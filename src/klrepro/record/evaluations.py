@@ -16,6 +16,7 @@ from klrepro.util.files import visible, write_json
 BASELINE = "few-shot"
 START = "start"
 SAMPLED, TRANSFER = "sampled", "svamp"
+TRANSFER_TASKS = (TRANSFER, "math500")
 
 
 def export_name(arm: str, seed: int | str) -> str:
@@ -23,7 +24,7 @@ def export_name(arm: str, seed: int | str) -> str:
 
 
 def further_name(kind: str, of: str) -> str:
-    """`kind` is SAMPLED or TRANSFER, and `of` is START or an export's name."""
+    """`kind` is SAMPLED or one of TRANSFER_TASKS, and `of` is START or an export's name."""
     return f"{of}-{kind}"
 
 

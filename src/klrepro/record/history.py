@@ -13,6 +13,7 @@ PPO_KL = "actor/ppo_kl"
 UPDATE_SECONDS = "timing_s/update_actor"
 SAMPLES = "training/samples"
 REWARD = "critic/score/mean"  # before the KL penalty
+REWARD_PART = "reward/"  # before the name of each part of a dict that a user's reward returns
 ENTROPY = "actor/entropy"
 SAVE_SECONDS = "timing_s/save_checkpoint"
 

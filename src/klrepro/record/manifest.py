@@ -13,6 +13,12 @@ class Source(BaseModel):
     revision: str
 
 
+class GraderNote(BaseModel):
+    name: str
+    version: int | str
+    """For a user's own, its files' checksum."""
+
+
 class Departure(BaseModel):
     key: str
     there: Any
@@ -64,6 +70,8 @@ class Manifest(BaseModel):
     protocol_hash: str
     scorer_version: int = 1
     """That of the klrepro that began the run. The default is that of the records that lack it."""
+    grader: GraderNote | None = None
+    """None is `number`, whose version is the scorer's."""
     versions: dict[str, str]
     hardware: dict[str, Any]
     commit: str | None

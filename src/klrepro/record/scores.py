@@ -9,15 +9,13 @@ import numpy as np
 
 from klrepro.record.answers import Answer
 from klrepro.record.store import MANIFEST, RunRecord, list_records
-from klrepro.tasks import SCORER_VERSION, lenient, lenient_v1
+from klrepro.tasks import SCORER_VERSION
+from klrepro.tasks.graders.number import LENIENT
 from klrepro.tasks.strict import strict_answer, strict_score
 from klrepro.util.errors import InputError
 
 Score = Literal["strict", "lenient"]
 SCORES: tuple[Score, ...] = ("strict", "lenient")
-
-# By scorer version. The strict rule is verl's, and is the same in all.
-LENIENT = {1: lenient_v1, 2: lenient}
 
 
 @dataclass(frozen=True)
@@ -27,21 +25,21 @@ class Scored:
     strict: np.ndarray
     lenient: np.ndarray
     formatted: float
-    """The share that has a '#### ' number where verl looks for one, right or wrong."""
+    """The share that is in the format asked for, right or wrong."""
     truncated: float
     in_format: np.ndarray = field(default_factory=lambda: np.array([]))
     """The flags behind `formatted`."""
 
     @classmethod
     def of(cls, answers: Sequence[Answer], scorer_version: int = SCORER_VERSION) -> "Scored":
-        answers, lenient_score = sorted(answers, key=lambda answer: answer.id), LENIENT[scorer_version].lenient_score
-        in_format = np.array([strict_answer(answer.output) is not None for answer in answers])
+        answers = sorted(answers, key=lambda answer: answer.id)
+        flags = np.array([_flags(answer, scorer_version) for answer in answers], dtype=bool)
         return cls(
-            strict=np.array([strict_score(answer.output, answer.gold) for answer in answers]),
-            lenient=np.array([lenient_score(answer.output, answer.gold) for answer in answers]),
-            formatted=int(in_format.sum()) / len(answers),
+            strict=flags[:, 0],
+            lenient=flags[:, 1],
+            formatted=int(flags[:, 2].sum()) / len(answers),
             truncated=sum(answer.finish_reason == "length" for answer in answers) / len(answers),
-            in_format=in_format,
+            in_format=flags[:, 2],
         )
 
     def share(self, score: Score) -> float:
@@ -50,6 +48,17 @@ class Scored:
     def shares(self) -> dict[str, float]:
         rates = {"format_rate": self.formatted, "truncated": self.truncated}
         return {"n": len(self.strict), **{score: self.share(score) for score in SCORES}, **rates}
+
+
+def is_strictly_right(answer: Answer) -> bool:
+    return answer.grade.strict if answer.grade else strict_score(answer.output, answer.gold)
+
+
+def _flags(answer: Answer, scorer_version: int) -> tuple[bool, bool, bool]:
+    if answer.grade:
+        return answer.grade.strict, answer.grade.lenient, answer.grade.in_format
+    lenient = LENIENT[scorer_version].lenient_score(answer.output, answer.gold)
+    return is_strictly_right(answer), lenient, strict_answer(answer.output) is not None
 
 
 def scorer_version_of(study_folder: Path) -> int:

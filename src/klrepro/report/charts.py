@@ -40,6 +40,9 @@ def make_chart(name: str, results: Results, caption: str) -> Chart:
         charts[f"accuracy-{score}"] = partial(accuracy_charts.draw_by_epoch, study, results.summary.reference, score)
         charts[f"accuracy-{score}-by-step"] = partial(accuracy_charts.draw_by_step, study, score)
         charts[f"dev-{score}"] = partial(accuracy_charts.draw_dev, study, score)
+    if name.startswith("reward-part-"):  # numbered, since a part's name may be no file's
+        part = training_charts.reward_parts(study)[int(name.rpartition("-")[2]) - 1]
+        return Chart(name, caption, partial(training_charts.draw_reward_part, study, part))
     for measure in _MEASURES:
         charts[f"sweep-{measure.field.replace('_', '-')}"] = partial(arm_charts.draw_measure, study, measure)
     return Chart(name, caption, charts[name])

@@ -11,7 +11,7 @@ from klrepro.util.wording import paragraph
 
 _OF_TRAINING = (
     *("accuracy", "by_step", "cost", "strict_against_lenient", "examples", "comparison", "equal_samples"),
-    *("runs", "stability", "kl", "groups", "behaviour", "time"),
+    *("runs", "stability", "kl", "reward_parts", "groups", "behaviour", "time"),
 )
 _OF_THE_POST = ("verdicts", "departures", "others_runs", "published_scores")
 

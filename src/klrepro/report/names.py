@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from klrepro.analysis.results import FALLBACK_SUFFIX, RunResult
 from klrepro.analysis.study import Study
 from klrepro.recipe.schema import MINI_MODEL
+from klrepro.tasks.prepare import TASKS
 from klrepro.util.wording import listed
 
 _NAMED_FOR_THEIR_METHOD = ("kl_ppo", "no_kl", "grpo")
@@ -31,7 +32,7 @@ def model_label(name: str) -> str:
 
 
 def problems_label(name: str) -> str:
-    return {"gsm8k": "GSM8K", "generated": "generated word problems"}.get(name, name)
+    return TASKS[name].title if name in TASKS else name
 
 
 def run_names(runs: Iterable[tuple[str, int]]) -> str:

@@ -20,7 +20,8 @@ from klrepro.report.repeat import command_to_repeat
 from klrepro.report.results import Results, by_arm, mean_change, mean_pass_at, start_scores
 from klrepro.report.tables import make_table
 from klrepro.report.templates import WORDING
-from klrepro.report.training_charts import has_common_kl
+from klrepro.report.training_charts import has_common_kl, reward_parts
+from klrepro.tasks.graders import summary_of
 from klrepro.util.wording import paragraph
 
 
@@ -55,6 +56,8 @@ def fill(name: str, results: Results) -> Any:
         "labels": arm_labels(study),
         "model": model_label(study.first.model.name),
         "dataset": problems_label(study.first.dataset.name),
+        "how_it_grades": summary_of(results.summary.grader),
+        "second_test_set": problems_label(study.transfer_task),
         "by_arm": by_arm,
         "mean_change": mean_change,
         "mean_pass_at": mean_pass_at,
@@ -64,7 +67,7 @@ def fill(name: str, results: Results) -> Any:
     }
     of_the_study = (
         *(describe_decoding, describe_reward, describe_sampling),
-        *(command_to_repeat, has_common_kl, start_scores, tell_incidents),
+        *(command_to_repeat, has_common_kl, reward_parts, start_scores, tell_incidents),
     )
     known |= {function.__name__: partial(function, study) for function in of_the_study}
     return WORDING.get_template(f"{name}.j2").make_module(known)

@@ -10,11 +10,12 @@ from matplotlib.axes import Axes
 from klrepro.analysis.results import RunResult
 from klrepro.analysis.study import Study
 from klrepro.analysis.training import entropy_per_token
-from klrepro.record.history import COMMON_KL, REFERENCE_KL, Line
+from klrepro.record.history import COMMON_KL, REFERENCE_KL, REWARD_PART, Line
 from klrepro.record.manifest import Manifest
 from klrepro.report.accuracy_charts import arm_styles
 from klrepro.report.drawing import COLOURS, GREY, Style, count_axis, log_axis, named_rows, say_empty
 from klrepro.report.incidents import mark_by_step
+from klrepro.util.terminal import printable
 
 STAGES = {
     "gen": "generation",
@@ -66,6 +67,15 @@ def draw_length(study: Study, axes: Axes) -> None:
 
 def draw_entropy(study: Study, axes: Axes) -> None:
     _plain(study, lambda line, manifest: _finite(entropy_per_token(line, manifest)), "Entropy per token", axes)
+
+
+def reward_parts(study: Study) -> list[str]:
+    names = (name for run in study.runs for line in run.steps for name in line if name.startswith(REWARD_PART))
+    return [name.removeprefix(REWARD_PART) for name in dict.fromkeys(names)]
+
+
+def draw_reward_part(study: Study, part: str, axes: Axes) -> None:
+    _plain(study, _metric(REWARD_PART + part), printable(part), axes)
 
 
 def _plain(study: Study, read: _Reading, label: str, axes: Axes) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -54,7 +55,8 @@ def find_file(folder: Path, split: str) -> Path:
 
 def _problem(id: str, question: str, answer: str) -> Problem:
     without_calculator_notes = re.sub(r"<<[^<>]*>>", "", answer)
-    return Problem.asking(id, question, answer.rpartition("#### ")[2].replace(",", ""), without_calculator_notes)
+    problem = Problem.asking(id, question, answer.rpartition("#### ")[2].replace(",", ""), without_calculator_notes)
+    return replace(problem, info={"answer": answer})  # as verl's own script has it
 
 
 def _from_hub(split: str) -> _Pairs:

@@ -1,23 +1,19 @@
 """A user's own problems, from a file or from the hub. What would distort a result is left out, and named."""
 
 import functools
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from decimal import Decimal
 from pathlib import Path
-from typing import Any
 
 from klrepro.recipe.schema import HUB, Data, hub_source
+from klrepro.tasks.graders import find_grader
+from klrepro.tasks.own_rows import RowReader, is_header
 from klrepro.tasks.problems import Problem, Splits
-from klrepro.tasks.prompts import asked_with, fields_of
-from klrepro.util.errors import InputError, brief, unknown_name
+from klrepro.util.errors import InputError, brief
 from klrepro.util.hub import how_to_get_access
 from klrepro.util.tables import Row, column_name, read_rows
 
-_NUMBER = re.compile(r"-?(\d+|[1-9]\d{0,2}(,\d{3})+)(\.\d+)?([eE][+-]?\d\d?)?", re.ASCII)
-_GROUPED_OR_DECIMAL = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
 _MAX_NAMED = 5
 
 
@@ -34,7 +30,7 @@ class OwnProblems:
     def notes(self) -> list[str]:
         return [
             f"Left out, {reason}: {len(places):,} ({'; '.join(places[:_MAX_NAMED])}"
-            f"{'; ...' * (len(places) > _MAX_NAMED)})."
+            f"{'; ...' if len(places) > _MAX_NAMED else ''})."
             for reason, places in self.left_out.items()
         ]
 
@@ -78,9 +74,8 @@ def _too_few(message: str, found: OwnProblems) -> InputError:
 def _rows(source: str, split: str, data: Data) -> Iterable[Row] | None:
     if source.startswith(HUB):
         return _hub_rows(source, split)
-    columns = {column_name(data.question_column), column_name(data.answer_column)}
     wanted = f"'{data.question_column}' and '{data.answer_column}' (data.question_column and data.answer_column)"
-    return read_rows(Path(source), lambda header: len(header) > 1 and bool(columns & set(header)), wanted)
+    return read_rows(Path(source), functools.partial(is_header, data), wanted)
 
 
 def _hub_rows(source: str, split: str) -> Iterable[Row] | None:
@@ -99,54 +94,31 @@ def _hub_rows(source: str, split: str) -> Iterable[Row] | None:
 
 
 def _problems(rows: Iterable[Row], data: Data, seen: dict[str, Problem], found: OwnProblems) -> Iterator[Problem]:
-    in_test, has_columns = set(seen), False
-    extra = sorted(fields_of(data.prompt) - {"question"})
-    columns = [column_name(name) for name in (data.question_column, data.answer_column, *extra)]
-    columns += [column_name(data.solution_column)] if data.solution_column else []
+    in_test, grader, reader = set(seen), find_grader(data.grader), None
     for row in rows:
-        if row.values and not has_columns:  # a later row that lacks one only has an empty cell
-            for name in (name for name in columns if name not in row.values):
-                raise InputError(f"{row.place}: {unknown_name('column', name, row.values)} See data.*_column.")
-            has_columns = True
-        question, answer, *others = (_text(row.values.get(name), row.place, name) for name in columns)
-        if not (question and answer):
+        if not row.values:
             found.left_out["without a question or an answer"].append(row.place)
             continue
-        if question.casefold().rstrip(":") in ("total", "grand total", "sum"):
+        reader = reader or RowReader.for_rows_like(row, data, grader)
+        if reader.is_total(row):
             found.left_out["as a spreadsheet's total"].append(row.place)
             continue
-        working, _, answer = answer.rpartition("####")  # as in GSM8K
-        gold, working = _gold(answer, row), others[-1] if data.solution_column else working.strip()
-        solution = working if "####" in working else f"{working}\n#### {gold}".lstrip()
-        problem = Problem.asking(row.place, question, gold, solution)
-        problem = asked_with(data.prompt, problem, dict(zip(extra, others, strict=False)))
-        key = " ".join(problem.prompt.casefold().split())
-        if (first := seen.setdefault(key, problem)) is problem:
+        try:
+            if not (problem := reader.read(row)):
+                found.left_out["without a question or an answer"].append(row.place)
+                continue
+            key = " ".join(" ".join(message["content"] for message in problem.messages).casefold().split())
+            first = seen.setdefault(key, problem)
+            if first.gold != problem.gold:
+                golds = f"{problem.gold[:40]}, not {first.gold[:40]}"
+                raise InputError(f"{row.place} repeats {first.id} with another answer: {golds}.")
+        except InputError as fault:
+            if not data.skip_faulty:
+                raise InputError(f"{fault} To leave such rows out, set data.skip_faulty=true.") from None
+            found.left_out["as faulty"].append(str(fault).partition(". ")[0].rstrip("."))
+            continue
+        if first is problem:
             yield problem
-        elif first.gold != gold:
-            raise InputError(f"{row.place} repeats {first.id} with another answer: {gold}, not {first.gold}.")
         else:
             reason = "of training since they are test problems" if key in in_test else "as repeats"
             found.left_out[reason].append(f"{row.place}, as {first.id}")
-
-
-def _text(value: Any, place: str, column: str) -> str:
-    if isinstance(value, list | dict | bytes):
-        raise InputError(f"{place}: '{column}' holds a {type(value).__name__}, and should hold text or a number.")
-    if value is None or value != value:  # pandas writes NaN for an empty cell
-        return ""
-    return f"{Decimal(str(value)):f}" if isinstance(value, float) else str(value).strip()
-
-
-def _gold(answer: str, row: Row) -> str:
-    """In its shortest form, since the strict score compares text."""
-    text = answer.strip().replace("\u2212", "-").removeprefix("$")
-    if row.dot_may_group and _GROUPED_OR_DECIMAL.fullmatch(text):
-        raise InputError(f"{row.place}: with semicolons between the cells, {text} may be over a thousand or not.")
-    if not _NUMBER.fullmatch(text):
-        raise InputError(
-            f"{row.place}: the answer {answer.strip()[:40]!r} is not a number such as 18, -2.5 or 1,200. "
-            "Both scorers judge numbers only."
-        )
-    text = f"{Decimal(text.replace(',', '')):f}"
-    return text.rstrip("0").rstrip(".") if "." in text else text

@@ -5,14 +5,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from klrepro.recipe.schema import HUB, Data
-from klrepro.tasks import generated, gsm8k
+from klrepro.tasks import generated, gsm8k, math500, mbpp, svamp
+from klrepro.tasks.graders import find_grader
 from klrepro.tasks.own import own_splits, read_own
-from klrepro.tasks.problems import SPLITS, Splits, write_splits
-from klrepro.tasks.prompts import asked_with, fill
+from klrepro.tasks.problems import SPLITS, Problem, Splits, write_splits
+from klrepro.tasks.prompts import asked_with, fill, recorded_prompt
 from klrepro.util.digests import digest_of_file, digest_of_value
 from klrepro.util.errors import InputError, unknown_name
 
-_SOURCES = ("prepare.py", "problems.py", "prompts.py", "gsm8k.py", "generated.py", "own.py")
+_SOURCES = ("prepare.py", "problems.py", "prompts.py", "gsm8k.py", "generated.py", "mbpp.py", "own.py", "own_rows.py")
 _MADE_BY = ".made-by-"
 
 
@@ -21,26 +22,74 @@ class Task:
     sizes: Mapping[str, int]
     load: Callable[[Path | None], Splits]
     """From a folder, if the user gave one. The problems have verl's prompt."""
+    title: str = ""
+    source: str = ""
+    """What verl's scripts call it, and so what a reward is told."""
+    url: str = ""
 
 
 TASKS = {
-    "gsm8k": Task(gsm8k.SPLIT_SIZES, gsm8k.load_gsm8k),
-    "generated": Task(generated.SPLIT_SIZES, lambda _: generated.generate_splits()),
+    "gsm8k": Task(
+        gsm8k.SPLIT_SIZES, gsm8k.load_gsm8k, "GSM8K", "openai/gsm8k", "https://github.com/openai/grade-school-math"
+    ),
+    "generated": Task(
+        generated.SPLIT_SIZES, lambda _: generated.generate_splits(), "generated word problems", "generated"
+    ),
+    "mbpp": Task(
+        mbpp.SPLIT_SIZES,
+        mbpp.load_mbpp,
+        "MBPP",
+        "mbpp",
+        "https://github.com/google-research/google-research/tree/master/mbpp",
+    ),
+    "math500": Task(
+        {"test": 500}, math500.load_math500, "MATH-500", "HuggingFaceH4/MATH-500", "https://github.com/openai/prm800k"
+    ),
+    "svamp": Task(
+        {"test": 1000},
+        lambda place: {"test": svamp.load_svamp(place)},
+        "SVAMP",
+        "svamp",
+        "https://github.com/arkilpatel/SVAMP",
+    ),
 }
 
 
 def load_splits(name: str, gsm8k: Path | None = None) -> Splits:
+    """`gsm8k` is the folder of that task, whichever it is."""
     return TASKS[name].load(gsm8k)
+
+
+def asked_as_in(data: Data, splits: Splits) -> Splits:
+    """A packaged task's problems, with the prompt that `data` gives them."""
+    instruction, source = find_grader(data.grader).instruction, TASKS[data.name].source
+    return {
+        split: [replace(asked_with(data.prompt, each, instruction=instruction), source=source) for each in problems]
+        for split, problems in splits.items()
+    }
+
+
+def with_system(problem: Problem, system: str | None) -> Problem:
+    if not system:
+        return problem
+    return replace(problem, context=(("system", system), *(each for each in problem.context if each[0] != "system")))
+
+
+def prompt_for_the_record(data: Data) -> str:
+    return recorded_prompt(data.prompt, find_grader(data.grader).instruction)
 
 
 def check_task(data: Data) -> None:
     """All that can be checked offline."""
+    find_grader(data.grader)
     if data.source:
         if not _needs_the_hub(data):
             own_splits(data)
         return
     if data.name not in TASKS:
         raise InputError(f"{unknown_name('data.name', data.name, TASKS)} Your own problems go in data.source.")
+    if "train" not in TASKS[data.name].sizes:
+        raise InputError(f"{data.name} has only test problems. Use it in klrepro evaluate, or as running.transfer.")
     fill(data.prompt, {"question": ""})
     for split, available in TASKS[data.name].sizes.items():
         if getattr(data, split) > available:
@@ -56,15 +105,15 @@ def rows_left_out(data: Data, offline: bool = True) -> list[str]:
 
 
 def study_splits(data: Data, gsm8k: Path | None = None) -> Splits:
-    if data.source:
-        whole = own_splits(data)
-    else:
-        whole = {
-            split: [asked_with(data.prompt, each) for each in problems]
-            for split, problems in load_splits(data.name, gsm8k).items()
-        }
+    whole = own_splits(data) if data.source else asked_as_in(data, load_splits(data.name, gsm8k))
     examples, whole["train"] = tuple(whole["train"][: data.shots]), whole["train"][data.shots :]
-    return {split: [replace(p, examples=examples) for p in whole[split][: getattr(data, split)]] for split in SPLITS}
+    return {
+        split: [
+            replace(with_system(each, data.system), examples=examples, info={"index": index} | each.info)
+            for index, each in enumerate(whole[split][: getattr(data, split)])
+        ]
+        for split in SPLITS
+    }
 
 
 def fingerprint_file(folder: Path) -> Path:

@@ -1,8 +1,10 @@
 """A problem, its prompt, and the files in which verl reads it."""
 
 import io
-from dataclasses import dataclass
+import json
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from klrepro.util.digests import digest_of_value
 from klrepro.util.files import write_atomically
@@ -10,6 +12,8 @@ from klrepro.util.files import write_atomically
 INSTRUCTION = 'Let\'s think step by step and output the final answer after "####".'  # verl's, to the letter
 SPLITS = ("train", "dev", "test")
 EVALUATED_SPLITS = ("dev", "test")
+
+_OURS = "klrepro"  # a column of JSON, since the fields of a user's rows need not have one type
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,12 @@ class Problem:
     """Worked, for when the problem is an example."""
     examples: tuple["Problem", ...] = ()
     """Asked and answered before it, as earlier turns of the chat."""
+    context: tuple[tuple[str, str], ...] = ()
+    """The roles and contents of the messages that lead up to the prompt, such as a system message."""
+    source: str = field(default="", compare=False)
+    """What verl calls the data source."""
+    info: dict[str, Any] = field(default_factory=dict, compare=False)
+    """For a user's reward: the question, and the row's own fields."""
 
     @classmethod
     def asking(cls, id: str, question: str, gold: str, solution: str = "") -> "Problem":
@@ -33,7 +43,9 @@ class Problem:
     @property
     def messages(self) -> list[dict[str, str]]:
         turns = [turn for each in self.examples for turn in (("user", each.prompt), ("assistant", each.solution))]
-        return [{"role": role, "content": content} for role, content in [*turns, ("user", self.prompt)]]
+        system = self.context[:1] if self.context and self.context[0][0] == "system" else ()
+        whole = [*system, *turns, *self.context[len(system) :], ("user", self.prompt)]
+        return [{"role": role, "content": content} for role, content in whole]
 
 
 Splits = dict[str, list[Problem]]
@@ -55,6 +67,9 @@ def write_splits(folder: Path, splits: Splits) -> None:
                 "reward_model": {"style": "rule", "ground_truth": problem.gold},
                 "extra_info": {"id": problem.id, "index": index},
                 "solution": problem.solution,
+                _OURS: json.dumps(
+                    {"context": problem.context, "source": problem.source, "info": problem.info}, default=str
+                ),
             }
             for index, problem in enumerate(problems)
         ]
@@ -66,19 +81,7 @@ def write_splits(folder: Path, splits: Splits) -> None:
 def read_splits(folder: Path) -> Splits:
     import pyarrow.parquet as pq
 
-    return {
-        split: [
-            Problem(
-                row["extra_info"]["id"],
-                row["prompt"][-1]["content"],
-                row["reward_model"]["ground_truth"],
-                row["solution"],
-                _examples_in(row["prompt"]),
-            )
-            for row in pq.read_table(split_file(folder, split)).to_pylist()
-        ]
-        for split in SPLITS
-    }
+    return {split: list(map(_problem_in, pq.read_table(split_file(folder, split)).to_pylist())) for split in SPLITS}
 
 
 def digest_of_splits(splits: Splits) -> str:
@@ -87,6 +90,14 @@ def digest_of_splits(splits: Splits) -> str:
     )
 
 
-def _examples_in(messages: list[dict[str, str]]) -> tuple[Problem, ...]:
-    pairs = enumerate(zip(messages[:-1:2], messages[1::2], strict=True))
-    return tuple(Problem(f"example-{number}", asked["content"], "", said["content"]) for number, (asked, said) in pairs)
+def _problem_in(row: dict[str, Any]) -> Problem:
+    ours, (*earlier, last) = json.loads(row.get(_OURS) or "{}"), row["prompt"]
+    context = tuple((role, content) for role, content in ours.get("context", ()))
+    start = 1 if context and context[0][0] == "system" else 0
+    turns = earlier[start : start + len(earlier) - len(context)]
+    examples = tuple(
+        Problem(f"example-{number}", asked["content"], "", said["content"])
+        for number, (asked, said) in enumerate(zip(turns[::2], turns[1::2], strict=True))
+    )
+    id, gold, source = row["extra_info"]["id"], row["reward_model"]["ground_truth"], ours.get("source", "")
+    return Problem(id, last["content"], gold, row["solution"], examples, context, source, ours.get("info", {}))

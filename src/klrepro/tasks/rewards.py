@@ -5,47 +5,47 @@ from dataclasses import dataclass
 from typing import Any
 
 from klrepro.recipe.reward_terms import Term
-from klrepro.tasks.lenient import lenient_score
-from klrepro.tasks.own_reward import call_own_reward
-from klrepro.tasks.strict import strict_answer, strict_score
+from klrepro.tasks.graders import NUMBER
+from klrepro.tasks.graders.base import Grade, Sample
+from klrepro.tasks.own_reward import offered_for, reward_with_parts
 from klrepro.util.digests import digest_of_value
 
 
 @dataclass(frozen=True)
-class Sample:
-    output: str
-    gold: str
-    prompt: str = ""
-    id: str = ""
-    split: str = "train"
-    seed: int = 0
-    """The sample's own, so that a random reward repeats with its run."""
+class Reward:
+    total: float
+    parts: dict[str, float]
+    """Of the dicts that the user's functions returned."""
+
+
+def grade_of(sample: Sample) -> Grade:
+    return sample.grade or NUMBER.grade(sample)
 
 
 REWARDS: dict[str, Callable[[Sample], bool]] = {
-    "strict": lambda sample: strict_score(sample.output, sample.gold),
-    "lenient": lambda sample: lenient_score(sample.output, sample.gold),
-    "format": lambda sample: strict_answer(sample.output) is not None,
+    "strict": lambda sample: grade_of(sample).strict,
+    "lenient": lambda sample: grade_of(sample).lenient,
+    "format": lambda sample: grade_of(sample).in_format,
     "random": lambda sample: int(digest_of_value(["reward", sample.seed]), 16) % 2 == 1,
 }
 
 
 async def total_reward(terms: Sequence[Term], sample: Sample, format_score: float = 0.0) -> float:
-    total = 0.0
+    return (await reward_for(terms, sample, format_score)).total
+
+
+async def reward_for(terms: Sequence[Term], sample: Sample, format_score: float = 0.0) -> Reward:
+    total, parts, has_several_files = 0.0, dict[str, float](), sum(bool(term.file) for term in terms) > 1
     for weight, name, file in terms:
         if file:
-            value = await call_own_reward(file, name, _arguments(sample))
+            value, own_parts = await reward_with_parts(file, name, offered_for(sample))
+            parts |= {f"{name}/{key}" if has_several_files else key: part for key, part in own_parts.items()}
+        elif name == "strict" and not REWARDS[name](sample):
+            value = format_score if REWARDS["format"](sample) else 0.0
         else:
-            value = float(REWARDS[name](sample)) or format_score * (name == "strict" and REWARDS["format"](sample))
+            value = float(REWARDS[name](sample))
         total += weight * value
-    return total
-
-
-def _arguments(sample: Sample) -> dict[str, Any]:
-    """By our names and by verl's, so that a function that was written for verl works as it is."""
-    ours = {"output": sample.output, "gold": sample.gold, "prompt": sample.prompt}
-    verls = {"solution_str": sample.output, "ground_truth": sample.gold, "data_source": sample.split}
-    return ours | verls | {"extra_info": {"id": sample.id}}
+    return Reward(total, parts)
 
 
 # For verl's reward workers. verl picks its own function by data source, and ours are named train, dev and test.

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
-from math import comb
 from statistics import fmean
 
 Vote = tuple[Hashable | None, bool]
@@ -12,10 +11,13 @@ Vote = tuple[Hashable | None, bool]
 def pass_at(groups: Sequence[Sequence[bool]]) -> dict[str, float]:
     """The unbiased estimate of Chen et al. (2021), for every k up to the fewest samples of a problem."""
     kinds = Counter((len(group), sum(group)) for group in groups)
-    return {
-        str(k): sum(count * (1 - comb(n - right, k) / comb(n, k)) for (n, right), count in kinds.items()) / len(groups)
-        for k in range(1, min(map(len, groups)) + 1)
-    }
+    misses = [0.0] * min(map(len, groups))
+    for (n, right), count in kinds.items():
+        chance = 1.0  # that k samples are all wrong
+        for k in range(len(misses)):
+            chance *= max(0, n - right - k) / (n - k)
+            misses[k] += count * chance
+    return {str(k): 1 - missed / len(groups) for k, missed in enumerate(misses, 1)}
 
 
 def shown_passes(passes: Mapping[str, float]) -> dict[str, float]:

@@ -22,6 +22,11 @@ class Folders:
     scratch: Path = Path("scratch")
     gsm8k: Path | None = None
     svamp: Path | None = None
+    mbpp: Path | None = None
+    math500: Path | None = None
+
+    def of_task(self, name: str) -> Path | None:
+        return {"gsm8k": self.gsm8k, "svamp": self.svamp, "mbpp": self.mbpp, "math500": self.math500}.get(name)
 
     def smoke_tests(self, study: Path) -> Path:
         return self.scratch / study / "rehearsals"  # the name that released studies have on disk

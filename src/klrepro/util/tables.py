@@ -23,6 +23,8 @@ _NOT_BLANK = re.compile(r"[^ \t\n\ufeff]")  # files that were joined keep their 
 _JSON_START = re.compile(r"\s*(?:\{|\[\s*[{\]]|$)")  # a title may begin with a bracket too
 _HOW_TO_QUOTE = "Text with the delimiter, a quote or a line break needs double quotes, and its own doubled."
 
+MISSING: Any = object()
+
 IsHeader = Callable[[Collection[str]], bool]
 
 
@@ -53,6 +55,8 @@ def read_rows(path: Path, is_header: IsHeader, columns_wanted: str) -> Iterator[
     content, kind = read_bytes(path), Path(path.name.lower().removesuffix(".gz")).suffix
     if content.startswith(b"PAR1"):
         return _parquet_rows(path, content)
+    if content.startswith(b"PK\x03\x04") and kind == ".eval":
+        raise InputError(f"{path} is a zipped log of Inspect. Convert it with: inspect log dump {path} > log.json")
     if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise InputError(f"{path} is a workbook or an archive. Save the sheet as CSV.")
     lines = io.StringIO(text := decode_text(content, path), newline=None)
@@ -68,6 +72,17 @@ def check_size(path: Path, size: int) -> None:
 
 def column_name(column: Any) -> str:
     return "_".join(str(column).lower().replace("-", " ").split())
+
+
+def cell(row: Row, name: str) -> Any:
+    """A name with dots reaches into an object."""
+    if name in row.values or "." not in name:
+        return row.values.get(name, MISSING)
+    value: Any = row.values
+    for part in name.split("."):
+        inner = {column_name(key): each for key, each in value.items()} if isinstance(value, dict) else {}
+        value = inner.get(part, MISSING)
+    return value
 
 
 def _row(place: str, pairs: Any, dot_may_group: bool = False) -> Row:
@@ -104,13 +119,17 @@ def _json_rows(path: Path, text: str, is_header: IsHeader) -> Iterator[Row]:
 
 
 def _listed_rows(document: Any, is_header: IsHeader) -> list[Any] | None:
-    """The rows of a file that is one document: a list, an object around one list, or pandas' columns."""
+    """The rows of a file that is one document: a list, an object around one, rows by their ids, or pandas' columns."""
     if not isinstance(document, dict):
         return document if isinstance(document, list) else None
     lists = [value for value in document.values() if isinstance(value, list) and value and isinstance(value[0], dict)]
     tables = [rows for rows in lists if is_header([*map(column_name, rows[0])])]
     if len(tables) == 1 and not is_header([*map(column_name, document)]):
         return tables[0]
+    for keyed in () if is_header([*map(column_name, document)]) else (document, *document.values()):
+        rows = keyed.values() if isinstance(keyed, dict) else []
+        if rows and all(isinstance(row, dict) and is_header([*map(column_name, row)]) for row in rows):
+            return [{"id": id} | row for id, row in keyed.items()]
     columns = [list(value.values()) if isinstance(value, dict) else value for value in document.values()]
     is_uniform = len(columns) > 1 and len(set(map(type, document.values()))) == 1
     if is_uniform and all(isinstance(column, list) and len(column) == len(columns[0]) for column in columns):

@@ -9,18 +9,22 @@ from typing import Any
 
 from klrepro.record.answers import Answer, answers_in, read_answer_rows
 from klrepro.record.golds import gold_digest
+from klrepro.record.scores import is_strictly_right
 from klrepro.record.store import EVENTS
-from klrepro.tasks.strict import strict_score
 
 
-def answer_faults(path: Path, golds: Mapping[str, str], logged: float | None = None, samples: int = 1) -> Iterator[str]:
+def answer_faults(
+    path: Path, golds: Mapping[str, str], logged: float | None = None, samples: int = 1, has_grades: bool = False
+) -> Iterator[str]:
     """`logged` is the strict score that training noted. It is compared only if the file has no other fault."""
     rows = read_answer_rows(path)
     answers = answers_in(path, rows)
     if faults := list(_line_faults(str(path), rows, answers, golds, samples)):
         yield from faults
+    elif not has_grades and any(answer.grade for answer in answers):
+        yield f"{path} holds grades, which the grader number never stores."
     elif logged is not None:
-        strict = fmean(strict_score(answer.output, answer.gold) for answer in answers)
+        strict = fmean(map(is_strictly_right, answers))
         if not math.isclose(strict, logged, abs_tol=1e-9):
             yield f"{path} scores {strict:.2%}, and {EVENTS} logged {logged:.2%} in training."
 

@@ -18,6 +18,7 @@ from klrepro.util.digests import digest_of_value
 from klrepro.util.errors import KlreproError, brief
 from klrepro.util.paths import run_folder
 from klrepro.verify.answers import answer_faults
+from klrepro.verify.grades import grader_of_task
 
 # What reading an edited value can raise, where a check did not foresee the edit.
 MALFORMED = (KeyError, IndexError, TypeError, ValueError, AttributeError, ZeroDivisionError)
@@ -79,7 +80,9 @@ def _run_faults(record: RunRecord) -> Iterator[str]:
         golds = golds_of(manifest, split)
         for event in history.evaluations:
             path = record.answers_of(split, event)
-            yield from _guarded(path, answer_faults(path, golds, float(event["strict"][split])))
+            yield from _guarded(
+                path, answer_faults(path, golds, float(event["strict"][split]), has_grades=bool(manifest.grader))
+            )
 
 
 def _manifest_faults(manifest: Manifest) -> Iterator[str]:
@@ -90,6 +93,8 @@ def _manifest_faults(manifest: Manifest) -> Iterator[str]:
         yield "problems differs from its config."
     if (manifest.model.name, manifest.dataset.name) != (recipe["model"]["name"], recipe["data"]["name"]):
         yield "the model's or the data set's name differs from its config."
+    if (manifest.grader.name if manifest.grader else "number") != recipe["data"].get("grader", "number"):
+        yield "the grader differs from its config."
 
 
 def _path_faults(record: RunRecord, manifest: Manifest, history: History) -> Iterator[str]:
@@ -117,4 +122,6 @@ def _evaluation_faults(stored: StoredEvaluation, any_run: RunRecord) -> Iterator
     note, manifest = stored.read_note(), any_run.read_manifest()
     golds = packaged_golds(note.task, "test", manifest.problems["test"]) if note.task else golds_of(manifest, "test")
     golds = dict(list(golds.items())[: note.problems])
-    yield from answer_faults(stored.answers_file, golds, samples=note.samples)
+    yield from answer_faults(
+        stored.answers_file, golds, samples=note.samples, has_grades=bool(grader_of_task(note.task, manifest.grader))
+    )

@@ -87,9 +87,9 @@ def _earlier_page_faults(page: Page, results: Results) -> Iterator[str]:
 
 def _csv_faults(stored: str, computed: str) -> Iterator[str]:
     has, should = ([row for row in csv.reader(text.splitlines()) if row] for text in (stored, computed))
-    for line, (old, new) in enumerate(zip_longest(has, should, fillvalue=[]), 1):
+    for line, (old, new) in enumerate(zip_longest(has, should), 1):
         if old != new:
-            first = next(pair for pair in zip_longest(old, new) if pair[0] != pair[1])
+            first = next(pair for pair in zip_longest(old or [], new or []) if pair[0] != pair[1])
             yield f"line {line}: it has {first[0]!r} where the records give {first[1]!r}."
 
 

@@ -21,9 +21,11 @@ from klrepro.report.render import HTML, IN_THE_ARCHIVE, MARKDOWN
 from klrepro.report.results import Results
 from klrepro.report.seal import without_prose
 from klrepro.tasks import SCORER_VERSION
+from klrepro.tasks.graders import find_grader
 from klrepro.util.errors import InputError, KlreproError, brief
 from klrepro.util.files import read_json
 from klrepro.verify.earlier import EARLIER_VERSIONS, with_earlier_keys, with_earlier_statistics
+from klrepro.verify.grades import check_grades
 from klrepro.verify.records import MALFORMED, record_faults
 from klrepro.verify.reports import stored_report_faults
 from klrepro.verify.summary import differences
@@ -47,13 +49,16 @@ class Verification:
     notes: list[str] = field(default_factory=list)
     checked: bool = True
     """False for a packed study whose archive has not been downloaded, and for a zip file that holds no study."""
+    graded_again: bool = True
+    """False if the stored grades were taken as they are."""
 
     def __str__(self) -> str:
         lines = [f"FAULT {fault}" for fault in self.faults[:_MAX_SHOWN]]
         if len(self.faults) > _MAX_SHOWN:
             lines.append(f"... and {len(self.faults) - _MAX_SHOWN:,} more; --json lists all.")
         lines += [f"note  {note}" for note in self.notes[:_MAX_SHOWN]]
-        passed = f"verified. {self.answers:,} answers of {self.runs} runs were scored again."
+        passed = f"verified. {self.answers:,} answers of {self.runs} runs were "
+        passed += "scored again." if self.graded_again else "counted by their stored grades."
         outcome = "NOT VERIFIED." if self.faults else passed if self.checked else "NOT CHECKED."
         return "\n".join([*lines, f"{self.folder}: {outcome}"])
 
@@ -63,23 +68,29 @@ def describe_verifications(studies: Sequence[Verification]) -> str:
     return "\n".join([*map(str, studies), LIMITS if has_passed else FAILURE])
 
 
-def verify_all(folder: Path) -> list[Verification]:
+def verify_all(folder: Path, grader: str | None = None) -> list[Verification]:
+    """`grader` is one that runs code, which may then be run."""
+    if grader:
+        find_grader(grader).check_ready()
     if folder.is_file():
-        return [verify_study(folder)]
+        return [verify_study(folder, grader)]
     archives = loose_archives(folder)
-    found = [*map(verify_study, find_studies(folder, required=not archives)), *map(_verify_loose, archives)]
+    found = [verify_study(study, grader) for study in find_studies(folder, required=not archives)]
+    found += [_verify_loose(archive, grader) for archive in archives]
     if not any(study.checked for study in found):
         raise InputError(found[0].notes[0])
     return found
 
 
-def verify_study(folder: Path) -> Verification:
-    return _verify_packed(folder) if is_packed(folder) else _verify_folder(folder, not _was_unzipped(folder))
+def verify_study(folder: Path, grader: str | None = None) -> Verification:
+    if is_packed(folder):
+        return _verify_packed(folder, grader)
+    return _verify_folder(folder, not _was_unzipped(folder), grader)
 
 
-def _verify_loose(archive: Path) -> Verification:
+def _verify_loose(archive: Path, grader: str | None) -> Verification:
     try:
-        return _verify_packed(archive)
+        return _verify_packed(archive, grader)
     except NoStudyInArchiveError as error:
         return Verification(str(archive), notes=[str(error)], checked=False)
     except KlreproError as error:
@@ -92,10 +103,10 @@ def _was_unzipped(folder: Path) -> bool:
     return says_so and not (folder / HTML).exists()
 
 
-def _verify_packed(path: Path) -> Verification:
+def _verify_packed(path: Path, grader: str | None) -> Verification:
     try:
         with opened(path) as folder:
-            found = _verify_folder(folder, has_html=(folder / HTML).exists())
+            found = _verify_folder(folder, (folder / HTML).exists(), grader)
             archive = path if path.is_file() else path / ARCHIVE
             found.faults = [fault.replace(str(folder), str(archive)) for fault in found.faults]
             found.faults += [
@@ -117,7 +128,7 @@ def _lines(path: Path) -> list[bytes]:
     return path.read_bytes().splitlines() if path.exists() else []
 
 
-def _verify_folder(folder: Path, has_html: bool) -> Verification:
+def _verify_folder(folder: Path, has_html: bool, grader: str | None) -> Verification:
     found, stored = Verification(str(folder)), {}
     try:
         stored = read_json(folder / SUMMARY)
@@ -130,6 +141,10 @@ def _verify_folder(folder: Path, has_html: bool) -> Verification:
         found.notes.append("The summary and the reports were not recomputed, because of the faults above.")
         return found
     try:
+        grades = check_grades(folder, grader)
+        found.faults += grades.faults
+        found.notes += grades.notes
+        found.graded_again = grades.has_graded_all
         _compare_results(folder, analyse(folder), stored, found, has_html)
     except KlreproError as error:
         found.faults.append(str(error))

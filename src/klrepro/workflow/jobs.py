@@ -35,7 +35,7 @@ _LONG_RUN_SECONDS = 600  # after a shorter run, the report so far would take a g
 
 def problems(workflow: Workflow) -> None:
     data = workflow.plan.recipe.data
-    prepare_data(data, workflow.data_folder, workflow.folders.gsm8k)
+    prepare_data(data, workflow.data_folder, workflow.folders.of_task(data.name))
     if not rows_left_out(data):  # those of a file were named with the plan
         for note in rows_left_out(data, offline=False):
             say(note)

@@ -21,9 +21,9 @@ from klrepro.record.evaluations import BASELINE, StoredEvaluation
 from klrepro.record.planned_runs import read_planned_runs
 from klrepro.record.store import RunRecord, find_records
 from klrepro.share.client import HOW_TO_LOG_IN
+from klrepro.tasks.graders import find_grader
 from klrepro.tasks.gsm8k import find_file
-from klrepro.tasks.prepare import rows_left_out
-from klrepro.tasks.svamp import load_svamp
+from klrepro.tasks.prepare import TASKS, load_splits, rows_left_out
 from klrepro.train.supervisor.preflight import check_disk, check_model_fits
 from klrepro.train.supervisor.records import check_same_recipe
 from klrepro.util.errors import InputError
@@ -113,6 +113,7 @@ def _check_machine(workflow: Workflow, invocation: Invocation) -> None:
             require_triton_toolchain()
     if shape and workflow.unfinished_runs:
         _spare_disk_gb(workflow, shape)
+    find_grader(recipe.data.grader).check_ready()
     require_software(recipe)  # last, since it may install vLLM
 
 
@@ -165,8 +166,9 @@ def _check_inputs(workflow: Workflow) -> None:
     if recipe.data.name == "gsm8k" and workflow.folders.gsm8k:
         for split in ("train", "test"):
             find_file(workflow.folders.gsm8k, split)
-    if workflow.folders.svamp:
-        load_svamp(workflow.folders.svamp)
+    for task in TASKS.keys() - {"gsm8k"}:
+        if place := workflow.folders.of_task(task):
+            load_splits(task, place)
     if folder := recipe.model.local_folder():
         check_folder(folder)
 

@@ -13,8 +13,8 @@ from klrepro.util.errors import InputError, unknown_name
 from klrepro.util.paths import WORKFLOW_ROOT, Folders, nearest_existing, user_path
 from klrepro.util.yaml_text import check_extent, read_yaml
 
-_FOLDER_KEYS = ("gsm8k", "svamp", "scratch", "results")
-_READ_ONLY = ("gsm8k", "svamp")
+_READ_ONLY = ("gsm8k", "svamp", "mbpp", "math500")
+_FOLDER_KEYS = (*_READ_ONLY, "scratch", "results")
 _SHARING_KEYS = ("wandb", "entity", "project", "share")
 _KEYS = read_yaml(WORKFLOW_ROOT / "workflow/schemas/config.schema.yaml")["properties"]
 _RAY_ADDRESS = re.compile(r"auto|[\w.-]+:\d{1,5}|\[[\da-f:]+\]:\d{1,5}")

@@ -71,7 +71,8 @@ class Workflow:
     def refresh_problems(self) -> None:
         """For the jobs that train. As an input of their rules, the fingerprint would rerun finished runs' jobs."""
         if not fingerprint_file(self.data_folder).exists():
-            prepare_data(self.plan.recipe.data, self.data_folder, self.folders.gsm8k)
+            data = self.plan.recipe.data
+            prepare_data(data, self.data_folder, self.folders.of_task(data.name))
 
     def prepare_model(self) -> PreparedModel:
         return prepare_study_model(self.plan.recipe.model, self.results, say)

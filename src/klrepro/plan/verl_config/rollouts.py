@@ -1,7 +1,6 @@
 """Whether a run's rollouts go a batch at a time, or through verl's agent loop for each sample."""
 
 from klrepro.plan.verl_config.translate import ROLLOUT, rewards_in_loop
-from klrepro.recipe.reward_terms import parse_reward
 from klrepro.recipe.schema import Recipe
 
 _OF_THE_ROLLOUT = (
@@ -27,7 +26,9 @@ _FOR_AGENT_LOOPS = (
 
 
 def batches_rollouts(recipe: Recipe) -> bool:
-    """A user's reward may be slow, so it stays in verl's workers, which score answers while others are generated."""
-    has_own_reward = any(term.file for term in parse_reward(recipe.reward))
-    needs_loops = any(key.lstrip("+").startswith(_FOR_AGENT_LOOPS) for key in recipe.verl)
-    return rewards_in_loop(recipe) and not has_own_reward and not needs_loops
+    return rewards_in_loop(recipe) and not any(key.lstrip("+").startswith(_FOR_AGENT_LOOPS) for key in recipe.verl)
+
+
+def has_a_function_for_verl(recipe: Recipe) -> bool:
+    """Whether the user gave a reward to verl's own workers."""
+    return bool(recipe.verl.get("reward.custom_reward_function.path"))

@@ -28,7 +28,7 @@ def _rows(run: RunResult, count: int) -> Iterator[list[str]]:
     for kind, flags in kinds.items():
         label = f"{kind} ({flags.sum():,} of {len(flags):,})"
         for place in np.flatnonzero(flags)[:count]:
-            yield [label, old[place].id, old[place].gold, _shortened(old[place].output), _shortened(new[place].output)]
+            yield [label, old[place].id, *map(_shortened, (old[place].gold, old[place].output, new[place].output))]
 
 
 def _shortened(answer: str) -> str:

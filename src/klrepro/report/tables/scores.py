@@ -121,7 +121,7 @@ def sampled(score: Score, results: Results) -> Table:
         [
             arm or BEFORE_TRAINING,
             *(percent(mean_pass_at(of_arm, score, k)) for k in (1, most)),
-            percent(fmean(row.get(vote, row[score]) for row in of_arm)),
+            percent(fmean(row[vote if vote in row else score] for row in of_arm)),
         ]
         for arm, of_arm in by_arm(results.summary.sampled).items()
     ]

@@ -26,7 +26,7 @@ def what_ran(results: Results) -> Table:
         ["Length", _each(study, _length)],
         ["Hardware", _each(study, _hardware)],
         ["Changed settings", _each(study, _changes)],
-        ["Scorer", f"version {study.scorer_version}"],
+        ["Scorer", f"{results.summary.grader}, version {results.summary.grader_version}"],
         *(["Not run", f"{arm}: {reason}"] for arm, reason in study.not_run.items()),
     ]
     return Table(_HEADER, rows, prose_columns=[0])

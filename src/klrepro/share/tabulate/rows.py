@@ -90,7 +90,8 @@ def _problems_of(run: RunResult) -> str:
     """Not the data's revision alone, which also changes with the training problems and the prompt."""
     data = run.manifest.dataset
     golds = sorted((answer.id, answer.gold) for answer in run.record.read_answers("test", 0))
-    return digest_of_value([data.name if data.name in _FIXED_IDS else data.revision, golds])[:8]
+    grader = [run.manifest.grader.model_dump()] if run.manifest.grader else []
+    return digest_of_value([data.name if data.name in _FIXED_IDS else data.revision, golds, *grader])[:8]
 
 
 def _cautions(label: str, runs: Sequence[RunResult], protocol: Protocol) -> list[str]:

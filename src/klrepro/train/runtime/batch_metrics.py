@@ -7,7 +7,9 @@ from typing import Any
 import transfer_queue as tq
 from verl.trainer.ppo.core_algos import kl_penalty
 
-from klrepro.record.history import COMMON_KL, NO_SIGNAL, REFERENCE_KL, SAMPLES, Line
+from klrepro.record.history import COMMON_KL, NO_SIGNAL, REFERENCE_KL, REWARD_PART, SAMPLES, Line
+from klrepro.tasks.own_reward import numbers_among
+from klrepro.train.runtime.rewarder import REWARD_PARTS
 
 _FILTERED, _SURPLUS = (f"training/filter_groups/{name}_samples" for name in ("evicted", "discarded_surplus"))
 
@@ -26,6 +28,16 @@ def batch_metrics(batch: Any, metrics: Line, estimator: str, samples_a_prompt: i
         flat = sum(len(group) == 1 for group in rewards.values())
         found[NO_SIGNAL] = (flat + filtered) / (len(rewards) + filtered + surplus)
     return found
+
+
+def reward_part_metrics(batch: Any) -> Line:
+    """The mean of each part of the dicts that a user's reward returned, over the samples that have it."""
+    rows = tq.kv_batch_get(keys=batch.keys, partition_id=batch.partition_id, select_fields=["extra_fields"])
+    values = defaultdict(list)
+    for extra in rows["extra_fields"]:
+        for name, value in numbers_among(extra.get(REWARD_PARTS, extra.get("reward_extra_info")) or {}).items():
+            values[REWARD_PART + name].append(value)
+    return {name: fmean(each) for name, each in values.items()}
 
 
 def _k3(batch: Any) -> float:

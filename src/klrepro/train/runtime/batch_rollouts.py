@@ -4,7 +4,6 @@ For every sample, verl builds an agent loop, makes three Ray calls and writes to
 replica and one write for its answers, and gives the trainer the same rows.
 """
 
-import asyncio
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,8 +18,9 @@ from verl.utils.config import omega_conf_to_dataclass
 from verl.utils.tokenizer.continuous_token_wiring import create_continuous_token_builder
 from verl.workers.config import HFModelConfig
 
-from klrepro.train.runtime.agent_loop import Rewarder, finish_reason
+from klrepro.train.runtime.agent_loop import finish_reason
 from klrepro.train.runtime.ordering import Ordering, sample_settings
+from klrepro.train.runtime.rewarder import Rewarder
 from klrepro.train.supervisor.trainer_settings import settings_in
 from klrepro.util.errors import KlreproError
 
@@ -85,11 +85,14 @@ class _Batches:
         except RuntimeError as error:
             stage = "The evaluation is not whole" if partition == "val" else "No update was made"
             raise KlreproError(f"A rollout failed at step {step}: {error}. {stage}.") from error
-        rewards, accuracies = zip(*asyncio.run(self._rewards(samples, outputs)), strict=True)
+        pairs = zip(samples, outputs, strict=True)
+        scores = self.rewarder.score_all(
+            [(each.row, output.token_ids, each.sampling["seed"]) for each, output in pairs]
+        )
+        rewards = [scored.reward for scored in scores]
         others = {name: [sample.row[name] for sample in samples] for name in ("uid", *_FOR_EVALUATION)}
         others["extra_fields"] = [
-            {"finish_reason": reason, "reward_extra_info": {"acc": accuracy}}
-            for reason, accuracy in zip(reasons, accuracies, strict=True)
+            {"finish_reason": reason} | scored.extra_fields for reason, scored in zip(reasons, scores, strict=True)
         ]
         if partition == "train":
             others = {name: others[name] for name in self._training_columns()}
@@ -103,15 +106,13 @@ class _Batches:
         uids = list(dict.fromkeys(others["uid"]))
         tq.kv_batch_put(keys=uids, partition_id=partition, tags=[{"status": "finished"} for _ in uids])
 
-    async def _rewards(self, samples: Sequence[_Sample], outputs: Sequence[Any]) -> list[tuple[float, float]]:
-        return [
-            await self.rewarder.score(sample.row, output.token_ids, sample.sampling["seed"])
-            for sample, output in zip(samples, outputs, strict=True)
-        ]
-
     def _training_columns(self) -> list[str]:
-        is_filtered, is_dumped = self.config.algorithm.filter_groups.enable, self.config.trainer.rollout_data_dir
-        return ["uid"] + ["extra_fields"] * bool(is_filtered) + ["reward_model"] * bool(is_dumped)
+        columns = ["uid"]
+        if self.config.algorithm.filter_groups.enable or self.rewarder.has_own_reward:
+            columns.append("extra_fields")
+        if self.config.trainer.rollout_data_dir:
+            columns.append("reward_model")
+        return columns
 
 
 class BatchRollouts(Ordering, _Batches):

@@ -4,7 +4,8 @@ from typing import Any
 
 from verl.utils.dataset.rl_dataset import RLHFDataset
 
-_UNUSED = ("prompt", "solution", "tools_kwargs", "interaction_kwargs")  # verl reads its own copy, raw_prompt
+# verl reads its own copy of the prompt, raw_prompt.
+_UNUSED = ("prompt", "solution", "klrepro", "tools_kwargs", "interaction_kwargs")
 
 
 class LeanDataset(RLHFDataset):

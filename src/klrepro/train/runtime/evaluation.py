@@ -6,11 +6,12 @@ from typing import Any
 
 import transfer_queue as tq
 
-from klrepro.record.answers import Answer, check_answers, write_answers
+from klrepro.record.answers import Answer, check_answers, graded, write_answers
 from klrepro.record.history import MID_EPOCH_EVALUATION, Line
+from klrepro.record.scores import is_strictly_right
 from klrepro.record.store import RunRecord
 from klrepro.tasks.problems import EVALUATED_SPLITS, read_splits
-from klrepro.tasks.strict import strict_score
+from klrepro.train.runtime.rewarder import failure_noted, grader_in
 
 _FIELDS = ("data_source", "extra_info", "reward_model", "responses", "extra_fields")
 
@@ -18,7 +19,7 @@ _FIELDS = ("data_source", "extra_info", "reward_model", "responses", "extra_fiel
 class EvaluationRecorder:
     def __init__(self, record: RunRecord, data: Path, tokenizer: Any) -> None:
         splits = read_splits(data)
-        self._expected_ids = {split: {problem.id for problem in splits[split]} for split in EVALUATED_SPLITS}
+        self._problems, self._folder = {split: splits[split] for split in EVALUATED_SPLITS}, data.parent
         self._record, self._tokenizer = record, tokenizer
         self._answers: dict[str, list[Answer]] = defaultdict(list)
 
@@ -37,9 +38,11 @@ class EvaluationRecorder:
         else:
             event, when = {"step": step, "event": "evaluation", "epoch": epoch}, f"epoch {epoch}"
         accuracy = {}
-        for split, expected_ids in self._expected_ids.items():
+        for split, problems in self._problems.items():
             answers = self._answers.pop(split, [])
-            check_answers(answers, expected_ids, f"{split} at {when}")
+            check_answers(answers, [problem.id for problem in problems], f"{split} at {when}")
+            with failure_noted(self._folder):
+                answers = graded(answers, problems, grader_in(self._folder), split)
             write_answers(self._record.answers_of(split, event), answers)
-            accuracy[split] = sum(strict_score(answer.output, answer.gold) for answer in answers) / len(answers)
+            accuracy[split] = sum(map(is_strictly_right, answers)) / len(answers)
         self._record.append_event(**event, strict=accuracy)

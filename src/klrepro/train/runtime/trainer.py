@@ -19,7 +19,7 @@ from klrepro.recipe.kl_schedule import Phase, phase_at, warmup_steps
 from klrepro.record.history import SAVE_SECONDS, Line, series
 from klrepro.record.scratch import Scratch
 from klrepro.record.store import RunRecord
-from klrepro.train.runtime.batch_metrics import batch_metrics
+from klrepro.train.runtime.batch_metrics import batch_metrics, reward_part_metrics
 from klrepro.train.runtime.columns import columns_by_pass
 from klrepro.train.runtime.evaluation import EvaluationRecorder
 from klrepro.train.runtime.journal import Journal
@@ -110,6 +110,8 @@ class RecordingTrainer(WorkerChoice, EarlyMetrics, NarrowPasses, CriticWithAdapt
         oldest_weights = min(tag["min_global_steps"] for tag in self.batch.tags if not tag.get("is_padding"))
         estimator, samples = self.config.algorithm.kl_penalty, self.config.actor_rollout_ref.rollout.n
         metrics.update(self.gpus.take() | batch_metrics(self.batch, metrics, estimator, samples))
+        if self.settings.has_own_reward:
+            metrics.update(reward_part_metrics(self.batch))
         metrics[STALENESS] = self.global_steps - 1 - oldest_weights  # verl adds it only after the save
         self.stage = "save"
         timings = {f"timing_s/{name}": seconds for name, seconds in timing_raw.items()}

@@ -47,8 +47,8 @@ def see_through(
             _recover_from_oom(failure, attempt, step, run, record, tell)
             continue
         record.append_event(step, "failure", kind=failure.kind, stage=failure.stage)
-        # An error in loading or exporting would only repeat.
-        is_hopeless = failure.kind != "stall" and failure.stage in ("start", "export")
+        # A fault in the user's files, or an error in loading or exporting, would only repeat.
+        is_hopeless = failure.kind == "bad input" or (failure.kind != "stall" and failure.stage in ("start", "export"))
         if is_hopeless or restarts >= run.recipe.running.max_restarts:
             raise (InputError if failure.kind == "bad input" else KlreproError)(failure.cause)
         restarts += 1

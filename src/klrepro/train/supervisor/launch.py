@@ -17,9 +17,10 @@ from klrepro.machine.hardware import Machine
 from klrepro.models.shape import read_shape
 from klrepro.plan.runs import Run
 from klrepro.plan.verl_config.compose import VerlConfig, apply_settings
-from klrepro.plan.verl_config.rollouts import batches_rollouts
+from klrepro.plan.verl_config.rollouts import batches_rollouts, has_a_function_for_verl
 from klrepro.plan.verl_config.translate import ROLLOUT, WEIGHT_BUCKET, locations, rewards_in_loop
 from klrepro.recipe.own_files import with_checksums
+from klrepro.recipe.reward_terms import parse_reward
 from klrepro.record.scratch import Scratch
 from klrepro.train.supervisor.local_ray import isolation_environment
 from klrepro.train.supervisor.recovery import Attempt
@@ -32,6 +33,8 @@ CONFIG_FILE = "config.json"
 CAUSE_FILE = "cause.txt"
 STAGE_FILE = "stage.txt"
 REWARD_FILE = "reward.txt"  # not in the config, where OmegaConf would read a ${ in a path
+GRADER_FILE = "grader.txt"
+REWARD_FAILURE_FILE = "reward-failure.txt"
 FOLDER_PREFIX = "klr-"
 ALLOCATOR_VARIABLES = {
     # Or glibc gives the activations' memory back after every pass, and the next one faults it in again.
@@ -92,6 +95,7 @@ def launch_config(
         backend=recipe.rollout_engine,
         takes_turns=takes_turns(recipe),
         rewards_in_loop=rewards_in_loop(recipe),
+        has_own_reward=has_a_function_for_verl(recipe) or any(term.file for term in parse_reward(recipe.reward)),
         batches_rollouts=batches_rollouts(recipe),
         save_schedule=run.save_schedule,
         save_seconds=attempt.save_seconds,
@@ -115,14 +119,26 @@ def launch_config(
         }
     if ours.takes_turns:
         settings[f"{ROLLOUT}.router_config_path"] = str(PACKAGE / "decoder/router.yaml")
+    if has_a_function_for_verl(recipe) and config.reward.reward_manager.name in ("naive", "dapo"):
+        own = config.reward.custom_reward_function
+        settings |= {
+            "reward.custom_reward_function.path": "pkg://klrepro.train.runtime.rewarder",
+            "reward.custom_reward_function.name": "verls_reward",
+            "+reward.custom_reward_function.reward_kwargs.klrepro": {
+                "folder": str(folder),
+                "path": own.path,
+                "name": own.name,
+            },
+        }
     lacks_cuda_ipc = recipe.hardware.device == "cpu" and backend_of(recipe).uses_shared_memory
     if lacks_cuda_ipc and f"verl.{WEIGHT_BUCKET}" not in run.changes and (shape := read_shape(folder / "model")):
         # The bucket then lies in /dev/shm, and must hold the largest tensor. verl's is 2 GB for each rank.
         settings[WEIGHT_BUCKET] = math.ceil(4 * max(shape.matrices) / 2**20)
     apply_settings(config, locations(str(folder / "model"), folder / "data") | settings)
     if with_checksums(run.recipe) != run.recipe:
-        raise InputError("The file of the problems or of the reward has changed since the study was planned.")
+        raise InputError("The file of the problems, the reward or the grader has changed since the study was planned.")
     write_atomically(folder / REWARD_FILE, run.recipe.reward)
+    write_atomically(folder / GRADER_FILE, run.recipe.data.grader)
     (folder / "agent_loop.yaml").symlink_to(PACKAGE / "train/runtime/agent_loop.yaml")
     return cast(VerlConfig, OmegaConf.to_container(config))
 

@@ -29,6 +29,7 @@ from klrepro.train.supervisor.launch import (
     CAUSE_FILE,
     CONFIG_FILE,
     FOLDER_PREFIX,
+    REWARD_FAILURE_FILE,
     STAGE_FILE,
     driver_environment,
     launch_config,
@@ -129,6 +130,8 @@ class Launcher:
         return None
 
     def _failure(self, exit_code: int, folder: Path, log_start: int) -> Failure:
+        if (folder / REWARD_FAILURE_FILE).exists():
+            return Failure("bad input", _stage(folder), read_text(folder / REWARD_FAILURE_FILE))
         cause = _cause(folder, exit_code)
         if exit_code == InputError.exit_code:
             return Failure("bad input", _stage(folder), cause)

@@ -12,19 +12,21 @@ from klrepro.plan.runs import Plan, Run, changed_since
 from klrepro.protocol.rules import protocol_hash
 from klrepro.record.golds import describe_golds
 from klrepro.record.history import Line
-from klrepro.record.manifest import Manifest, Source
+from klrepro.record.manifest import GraderNote, Manifest, Source
 from klrepro.record.provenance import current_commit, hardware_used, installed_versions
 from klrepro.record.scratch import Scratch
 from klrepro.record.store import RunRecord, find_records
 from klrepro.tasks import SCORER_VERSION
+from klrepro.tasks.graders import NUMBER, find_grader
+from klrepro.tasks.prepare import prompt_for_the_record
 from klrepro.tasks.problems import Splits, digest_of_splits
-from klrepro.tasks.prompts import recorded_prompt
 from klrepro.train.supervisor.launcher import clear_leftovers
 from klrepro.util.digests import digest_of_value
 from klrepro.util.errors import InputError
 
 
 def new_manifest(plan: Plan, run: Run, model: PreparedModel, splits: Splits, machine: Machine) -> Manifest:
+    grader = find_grader(run.recipe.data.grader)
     return Manifest(
         run_id=secrets.token_hex(6),
         study=plan.study,
@@ -39,7 +41,7 @@ def new_manifest(plan: Plan, run: Run, model: PreparedModel, splits: Splits, mac
         skipped_each_epoch=run.skipped_each_epoch,
         model=Source(name=run.recipe.model.public_name(), revision=model.revision),
         dataset=Source(name=run.recipe.data.name, revision=f"sha256:{digest_of_splits(splits)}"),
-        prompt=recorded_prompt(run.recipe.data.prompt),
+        prompt=prompt_for_the_record(run.recipe.data),
         golds=describe_golds(splits) if run.recipe.data.source else {},
         config=run.config,
         config_hash=digest_of_value(run.config),
@@ -49,6 +51,7 @@ def new_manifest(plan: Plan, run: Run, model: PreparedModel, splits: Splits, mac
         report=report_notes(plan, run),
         protocol_hash=protocol_hash(),
         scorer_version=SCORER_VERSION,
+        grader=None if grader is NUMBER else GraderNote(name=grader.name, version=grader.version),
         versions=installed_versions(),
         hardware=hardware_used(machine, run.recipe.hardware),
         commit=current_commit(),
@@ -75,8 +78,8 @@ def open_record(record: RunRecord, run: Run, new: Manifest, scratch_parent: Path
 
 def check_same_recipe(record: RunRecord, run: Run) -> None:
     old = record.read_manifest()
-    has_new_prompt = old.prompt != recorded_prompt(run.recipe.data.prompt)
-    if not (changed := changed_since(old.config, run) + ["the prompt"] * has_new_prompt):
+    has_new_prompt = old.prompt != prompt_for_the_record(run.recipe.data)
+    if not (changed := changed_since(old.config, run) + (["the prompt"] if has_new_prompt else [])):
         return
     state, shards = "a finished", ""
     if old.status == "unfinished":

@@ -15,13 +15,14 @@ from klrepro.plan.runs import Plan, Run, data_folder, epoch_of
 from klrepro.plan.software import WITHOUT_FLASH_ATTN, settings_without_flash_attn
 from klrepro.plan.timing import known_paces, measured_save_seconds
 from klrepro.recipe.load import flatten
-from klrepro.record.answers import check_answers, read_answers
+from klrepro.record.answers import check_answers, graded, read_answers
 from klrepro.record.history import NO_FLASH_ATTN
 from klrepro.record.identity import started_as
 from klrepro.record.manifest import Manifest
 from klrepro.record.scores import Scored
 from klrepro.record.scratch import Scratch
 from klrepro.record.store import RunRecord, list_records
+from klrepro.tasks.graders import find_grader
 from klrepro.tasks.problems import EVALUATED_SPLITS, Splits, read_splits
 from klrepro.train.supervisor.attempts import Tell, see_through
 from klrepro.train.supervisor.launcher import Launcher
@@ -59,6 +60,7 @@ def supervise_run(
         run, model, splits, whole_machine, scratch_parent, folders.scratch / plan.folder / ".checked"
     )
     with_sdpa = {} if run.recipe.eval_only else settings_without_flash_attn(run.recipe, dict(flatten(run.verl)))
+    find_grader(run.recipe.data.grader).check_ready()
     tell = teller(label)
     lock = record.folder.with_name(f".{record.folder.name}.lock")
     with (
@@ -107,11 +109,13 @@ def _evaluate_start(
     run: Run, record: RunRecord, model: PreparedModel, splits: Splits, machine: Machine, scratch: Path, tell: Tell
 ) -> None:
     record.append_event(0, "start", **started_as(record.read_manifest()))
+    grader = find_grader(run.recipe.data.grader)
     problems = [problem for split in EVALUATED_SPLITS for problem in splits[split]]
     evaluation = as_in_training(run, model, problems, problems[0].examples, next(iter(machine.gpus), None))
     answers, strict = {answer.id: answer for answer in answer_in_study(evaluation, scratch, tell)}, {}
     for split in EVALUATED_SPLITS:
-        record.write_answers(split, 0, of_split := [answers[problem.id] for problem in splits[split]])
+        of_split = graded([answers[each.id] for each in splits[split]], splits[split], grader, split)
+        record.write_answers(split, 0, of_split)
         strict[split] = Scored.of(of_split).share("strict")
     record.append_event(0, "evaluation", epoch=0, strict=strict)
     tell(f"dev {strict['dev']:.1%}  test {strict['test']:.1%}")

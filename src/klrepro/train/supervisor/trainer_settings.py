@@ -40,6 +40,7 @@ class TrainerSettings(BaseModel):
     backend: RolloutEngine
     takes_turns: bool
     rewards_in_loop: bool
+    has_own_reward: bool = False
     batches_rollouts: bool
     save_schedule: SaveSchedule
     save_seconds: float | None

@@ -1,0 +1,49 @@
+"""The table of graders. A kind of answer is one file here, and one entry."""
+
+import re
+from typing import Any
+
+from klrepro.recipe.own_files import own_function
+from klrepro.tasks.graders.base import GoldError, Grader
+from klrepro.tasks.graders.choice import ChoiceGrader
+from klrepro.tasks.graders.code import CodeGrader
+from klrepro.tasks.graders.maths import MathGrader
+from klrepro.tasks.graders.number import NumberGrader
+from klrepro.tasks.graders.own import OwnGrader
+from klrepro.tasks.graders.text import TextGrader
+from klrepro.util.errors import InputError, unknown_name
+from klrepro.util.tables import Row
+
+NUMBER = NumberGrader()
+GRADERS: dict[str, Grader] = {
+    each.name: each for each in (NUMBER, MathGrader(), ChoiceGrader(), TextGrader(), CodeGrader())
+}
+
+_GROUPED_OR_DECIMAL = re.compile(r"(?<![\d.,])[1-9]\d{0,2}[.,]\d{3}(?![\d.,])")
+
+
+def find_grader(name: str) -> Grader:
+    if own := own_function(name):
+        return OwnGrader(*own)
+    if name not in GRADERS:
+        raise InputError(f"{unknown_name('grader', name, GRADERS)} Your own is FILE.py:FUNCTION.")
+    return GRADERS[name]
+
+
+def summary_of(name: str) -> str:
+    """It takes a record's name for a grader, and needs no file."""
+    return GRADERS[name].summary if name in GRADERS else OwnGrader.summary
+
+
+def gold_in(row: Row, value: Any, grader: Grader) -> str:
+    """The one reader of golds, for training and for `score`."""
+    shown = str(value).rpartition("####")[2].strip()
+    if row.dot_may_group and grader is NUMBER and _GROUPED_OR_DECIMAL.search(shown):
+        raise InputError(
+            f"{row.place}: the gold {shown[:40]} is ambiguous. With semicolons between the cells, it may have a "
+            "thousands or a decimal point. Write 1234 or 1.2340."
+        )
+    try:
+        return grader.read_gold(value)
+    except GoldError as error:
+        raise InputError(f"{row.place}: the gold {shown[:50]!r} {error}") from None

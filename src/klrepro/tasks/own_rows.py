@@ -1,0 +1,130 @@
+"""From one row of a user's data to a problem."""
+
+import string
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from decimal import Decimal
+from typing import Any
+
+from klrepro.recipe.schema import HUB, Data, hub_source
+from klrepro.tasks.graders import gold_in
+from klrepro.tasks.graders.base import Grader, last_box
+from klrepro.tasks.problems import Problem
+from klrepro.tasks.prompts import asked_with, fields_of
+from klrepro.util.chats import messages_in
+from klrepro.util.errors import InputError, unknown_name
+from klrepro.util.tables import MISSING, Row, cell, column_name
+
+# Where a column has its default name and is not there. The first of each are verl's.
+_OTHER_NAMES = {
+    "question": ("prompt", "messages", "conversations", "problem"),
+    "answer": ("reward_model.ground_truth", "ground_truth", "messages", "conversations"),
+}
+_CHOICES = ("choices", "options")
+
+
+def is_header(data: Data, names: Collection[str]) -> bool:
+    wanted = [column_name(data.question_column), column_name(data.answer_column)]
+    wanted += [other for name in wanted for other in _OTHER_NAMES.get(name, ())]
+    return len(names) > 1 and any(name in names or name.partition(".")[0] in names for name in wanted)
+
+
+@dataclass(frozen=True)
+class RowReader:
+    data: Data
+    grader: Grader
+    question: str
+    """The column's name; likewise the others."""
+    answer: str
+    solution: str | None
+    in_the_prompt: list[str]
+
+    @classmethod
+    def for_rows_like(cls, row: Row, data: Data, grader: Grader) -> "RowReader":
+        """A later row that lacks one of the columns only has an empty cell."""
+
+        def find(given: str) -> str:
+            names = (column_name(given), *_OTHER_NAMES.get(given, ()))
+            if not (name := next((name for name in names if cell(row, name) is not MISSING), None)):
+                raise InputError(f"{row.place}: {unknown_name('column', names[0], row.values)} See data.*_column.")
+            return name
+
+        question, answer = find(data.question_column), find(data.answer_column)
+        solution = find(data.solution_column) if data.solution_column else None
+        others = [find(name) for name in sorted(fields_of(data.prompt) - {"question"})]
+        shown = others if messages_in(cell(row, question)) else [*others, question]
+        for name in {answer, solution}.intersection(shown):
+            raise InputError(
+                f"Every prompt would hold its answer, from the column '{name}'. Take it out of data.prompt."
+            )
+        return cls(data, grader, question, answer, solution, others)
+
+    def is_total(self, row: Row) -> bool:
+        return str(cell(row, self.question)).strip().casefold().rstrip(":") in ("total", "grand total", "sum")
+
+    def read(self, row: Row) -> Problem | None:
+        """None if it lacks a question or an answer. Its id is the row's place."""
+        answer, chat = cell(row, self.answer), messages_in(cell(row, self.question))
+        if chat and chat[-1][0] == "assistant":
+            reply = chat.pop()[1]
+            answer = reply if self.answer == self.question else answer
+        elif self.answer == self.question:
+            answer = None
+        if chat is not None and not (chat and chat[-1][0] == "user"):
+            raise InputError(f"{row.place}: the chat in '{self.question}' should end with the user's question.")
+        question = chat[-1][1] if chat else self._text(row, self.question)
+        if not question.strip() or _is_empty(answer):
+            return None
+        gold = gold_in(row, answer, self.grader)
+        if not chat and self.grader.name == "choice" and not set(_CHOICES) & set(self.in_the_prompt):
+            question = "\n".join([question, *(self._text(row, name) for name in _CHOICES if name in row.values)])
+        problem = Problem.asking(row.place, question, gold, self._worked(row, answer, gold))
+        problem = replace(problem, context=tuple(chat[:-1]) if chat else (), source=self._source(row), info=_info(row))
+        # verl's own files have the whole prompt, and a conversation that was answered has only the question.
+        is_whole = self.question == "prompt" and self.data.question_column != "prompt"
+        instruction = "" if is_whole or (chat and self.answer != self.question) else self.grader.instruction
+        return asked_with(
+            self.data.prompt, problem, {name: self._text(row, name) for name in self.in_the_prompt}, instruction
+        )
+
+    def _worked(self, row: Row, answer: Any, gold: str) -> str:
+        """For when the problem is an example. It ends in the format that the grader asks for."""
+        working = self._text(row, self.solution) if self.solution else str(answer).rpartition("####")[0].strip()
+        last_line = self.grader.in_format(gold)
+        if not self.solution and last_box(str(answer)):
+            return str(answer)
+        if self.grader.name == "code" and working and "```" not in working:
+            return f"```python\n{working}\n```"
+        return working if "####" in working or not last_line else f"{working}\n{last_line}".lstrip()
+
+    def _source(self, row: Row) -> str:
+        source = str(self.data.source)
+        return str(
+            row.values.get("data_source") or (hub_source(source)[0] if source.startswith(HUB) else self.data.name)
+        )
+
+    def _text(self, row: Row, column: str) -> str:
+        value = cell(row, column)
+        if column in _CHOICES and isinstance(value, list | dict):
+            texts = value.get("text", value.values()) if isinstance(value, dict) else value
+            return "\n".join(f"{letter}. {text}" for letter, text in zip(string.ascii_uppercase, texts, strict=False))
+        if column != self.question and isinstance(value, list) and not any(isinstance(each, dict) for each in value):
+            return "\n".join(value) if all(isinstance(each, str) for each in value) else str(value)
+        if isinstance(value, list | dict | bytes):
+            raise InputError(
+                f"{row.place}: '{column}' holds a {type(value).__name__}, and should hold text or a number."
+            )
+        if _is_empty(value):
+            return ""
+        return f"{Decimal(str(value)):f}" if isinstance(value, float) else str(value).strip()
+
+
+def _is_empty(value: Any) -> bool:
+    """pandas writes NaN for an empty cell."""
+    return value is None or value is MISSING or value != value or value == [] or not str(value).strip()
+
+
+def _info(row: Row) -> dict[str, Any]:
+    own = row.values.get("extra_info")
+    fields = {name: value for name, value in row.values.items() if name != "extra_info"}
+    return fields | (own if isinstance(own, dict) else {})

@@ -1,0 +1,124 @@
+"""Grades and rewards samples inside verl's processes."""
+
+import asyncio
+import contextlib
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from klrepro.recipe.reward_terms import Term, parse_reward
+from klrepro.tasks.graders import NUMBER, find_grader
+from klrepro.tasks.graders.base import Grade, Grader, Sample
+from klrepro.tasks.own_reward import OwnFunctionError, offered_for
+from klrepro.tasks.problems import Problem, read_splits
+from klrepro.tasks.rewards import reward_for
+from klrepro.train.supervisor.launch import GRADER_FILE, REWARD_FAILURE_FILE, REWARD_FILE
+from klrepro.train.supervisor.trainer_settings import settings_in
+from klrepro.util.errors import brief
+from klrepro.util.files import write_atomically
+
+REWARD_PARTS = "reward_parts"
+
+
+@dataclass(frozen=True)
+class Scored:
+    reward: float
+    extra_fields: dict[str, Any]
+    """For verl's queue: the strict score as its accuracy, and the reward's parts."""
+
+
+class Rewarder:
+    def __init__(self, config: Any, tokenizer: Any) -> None:
+        settings = settings_in(config)
+        self._folder, self._format_score, self._tokenizer = settings.folder, settings.format_score, tokenizer
+        self._terms, self._grader = _reward_terms(settings.folder), grader_in(settings.folder)
+        self.has_own_reward = any(term.file for term in self._terms)
+
+    def score_all(self, rollouts: Sequence[tuple[Mapping[str, Any], Sequence[int], int]]) -> list[Scored]:
+        """Each is a row as verl gives it to an agent loop, the answer's tokens and the sample's seed."""
+
+        async def together(grades: Sequence[Grade]) -> list[Scored]:
+            return await asyncio.gather(*map(self._reward, samples, grades))
+
+        samples = [self._sample(*rollout) for rollout in rollouts]
+        with failure_noted(self._folder):
+            return asyncio.run(together(self._grader.grade_all(samples)))
+
+    async def score_one(self, row: Mapping[str, Any], token_ids: Sequence[int], seed: int) -> Scored:
+        sample = self._sample(row, token_ids, seed)
+        with failure_noted(self._folder):
+            grade = (
+                NUMBER.grade(sample) if self._grader is NUMBER else await asyncio.to_thread(self._grader.grade, sample)
+            )
+            return await self._reward(sample, grade)
+
+    async def score(self, row: Mapping[str, Any], token_ids: Sequence[int], seed: int) -> tuple[float, float]:
+        """The reward, and the strict score."""
+        scored = await self.score_one(row, token_ids, seed)
+        return scored.reward, scored.extra_fields["reward_extra_info"]["acc"]
+
+    def _sample(self, row: Mapping[str, Any], token_ids: Sequence[int], seed: int) -> Sample:
+        text, id = self._tokenizer.decode(token_ids, skip_special_tokens=True), row["extra_info"]["id"]
+        if self.has_own_reward or self._grader.runs_code:
+            return Sample.of(_problems(self._folder)[id], text, row["data_source"], seed)
+        return Sample(text, row["reward_model"]["ground_truth"], id=id, seed=seed)
+
+    async def _reward(self, sample: Sample, grade: Grade) -> Scored:
+        reward = await reward_for(self._terms, replace(sample, grade=grade), self._format_score)
+        extra_fields: dict[str, Any] = {"reward_extra_info": {"acc": float(grade.strict)}}
+        if self.has_own_reward:
+            extra_fields[REWARD_PARTS] = reward.parts
+        return Scored(reward.total, extra_fields)
+
+
+async def verls_reward(klrepro: Mapping[str, str], **arguments: Any) -> Any:
+    """Calls a function that the user gave to verl's own reward workers, with the real source and the row's fields.
+
+    In the prepared data the source is the split, since verl reports validation by source.
+    """
+    folder, path, name = Path(klrepro["folder"]), klrepro["path"], klrepro["name"]
+    problem = _problems(folder)[arguments["extra_info"]["id"]]
+    offered = offered_for(Sample.of(problem, arguments["solution_str"], arguments["data_source"]))
+    arguments |= {"data_source": problem.source, "extra_info": dict(arguments["extra_info"]) | offered["extra_info"]}
+    with failure_noted(folder):
+        try:
+            result = await asyncio.to_thread(_function_for_verl(path, name), **arguments)
+            return await result if inspect.isawaitable(result) else result
+        except Exception as error:
+            raise OwnFunctionError(f"The reward {path}:{name} failed ({brief(error)}).") from error
+
+
+@contextlib.contextmanager
+def failure_noted(folder: Path) -> Iterator[None]:
+    """For the supervisor: verl's workers would pass on only that a rollout failed."""
+    try:
+        yield
+    except OwnFunctionError as error:
+        write_atomically(folder / REWARD_FAILURE_FILE, str(error))
+        raise
+
+
+@cache
+def grader_in(folder: Path) -> Grader:
+    path = folder / GRADER_FILE
+    return find_grader(path.read_text(encoding="utf-8")) if path.exists() else NUMBER
+
+
+@cache
+def _reward_terms(folder: Path) -> list[Term]:
+    return parse_reward((folder / REWARD_FILE).read_text(encoding="utf-8"))
+
+
+@cache
+def _problems(folder: Path) -> dict[str, Problem]:
+    return {problem.id: problem for problems in read_splits(folder / "data").values() for problem in problems}
+
+
+@cache
+def _function_for_verl(path: str, name: str) -> Any:
+    from verl.utils.import_utils import load_extern_object
+
+    return load_extern_object(path, name)

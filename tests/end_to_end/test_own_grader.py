@@ -1,0 +1,78 @@
+"""Training on verl's own data format, with a user's grader and reward."""
+
+import json
+
+import pandas as pd
+import pytest
+
+from klrepro.tasks.generated import generate_splits
+from klrepro.verify.study import verify_study
+
+pytestmark = pytest.mark.slow
+
+SIZES = "data.train=8 data.dev=2 data.test=4 epochs=1 batch_size=4 micro_batch=4 actor.mini_batch=4 running.samples=2"
+CODE = """
+from helper import is_even
+
+def grade(output, gold):
+    return is_even(len(output) + gold["shift"])
+
+def reward(data_source, solution_str, ground_truth, extra_info):
+    assert (data_source, extra_info["level"]) == ("my/sums", 3)
+    if extra_info["split"] == "train" and FAILS and extra_info["id"] != "verl-train-0000":
+        raise KeyError("no such rubric")
+    return {"score": len(solution_str) % 3, "length": len(solution_str)}
+"""
+
+
+def reproduce(workspace, model_folder, settings, fails=False):
+    rows = [
+        {
+            "data_source": "my/sums",
+            "prompt": [{"role": "user", "content": problem.question}],
+            "reward_model": {"ground_truth": {"shift": place}},
+            "extra_info": {"level": 3},
+        }
+        for place, problem in enumerate(generate_splits()["train"][:14])
+    ]
+    pd.DataFrame(rows).to_parquet(workspace.folder / "verl.parquet")
+    (workspace.folder / "own.py").write_text(f"FAILS = {fails}\n{CODE}")
+    (workspace.folder / "helper.py").write_text("def is_even(n):\n    return n % 2 == 0")
+    settings = f"set={SIZES} data.source=verl.parquet data.grader=own.py:grade {settings}"
+    return workspace.reproduce("study=mini", "arms=grpo", f"model={model_folder}", settings)
+
+
+def test_the_grader_is_the_score_the_rewards_parts_are_drawn_and_verify_runs_it_only_when_asked(
+    workspace, model_folder
+):
+    outcome = reproduce(workspace, model_folder, "reward=strict+own.py:reward")
+    assert outcome.exit_code == 0, outcome.output
+    record, summary, study = (
+        workspace.record("mini/grpo/seed-1"),
+        workspace.summary("mini"),
+        workspace.folder / "results/mini",
+    )
+    even = [(len(each.output) + json.loads(each.gold)["shift"]) % 2 == 0 for each in record.read_answers("test", 1)]
+    assert (summary["grader"], summary["runs"][0]["epochs"][1]["strict"]) == ("own.py:grade", sum(even) / 4)
+    assert all(line["reward/length"] > 0 for line in record.steps())
+    assert (study / "figures/reward-part-2.png").exists()
+    trusting, asked = verify_study(study), verify_study(study, f"{workspace.folder}/own.py:grade")
+    assert (trusting.faults, trusting.graded_again, asked.faults, asked.graded_again) == ([], False, [], True)
+    (workspace.folder / "helper.py").write_text("is_even = bool")
+    assert "were graded by own.py:grade at" in verify_study(study, f"{workspace.folder}/own.py:grade").faults[0]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "reward=own.py:reward",
+        pytest.param(
+            "verl.reward.custom_reward_function.path={folder}/own.py verl.reward.custom_reward_function.name=reward",
+            marks=pytest.mark.extended,
+        ),
+    ],
+)
+def test_a_reward_that_fails_ends_the_run_at_once_with_its_own_message(workspace, model_folder, settings):
+    outcome = reproduce(workspace, model_folder, settings.format(folder=workspace.folder), fails=True)
+    assert (outcome.exit_code, "KeyError: 'no such rubric'" in outcome.output) == (2, True), outcome.output
+    assert workspace.record("mini/grpo/seed-1").history().of("restart") == []

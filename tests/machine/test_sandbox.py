@@ -1,0 +1,72 @@
+"""The sandbox's limits, against files and a server of the test's own."""
+
+import socket
+
+import pytest
+
+from klrepro.machine import sandbox
+from klrepro.machine.sandbox import passes_tests, require_sandbox
+from klrepro.util.errors import InputError
+from workspace import write_program
+
+
+def is_refused(statement, error="OSError"):
+    """The code goes on after the error, so a sandbox that fails for another reason does not pass for one that holds."""
+    return passes_tests(f"try:\n    {statement}\nexcept {error}:\n    refused = True", "assert refused")
+
+
+def test_the_standard_library_and_a_scratch_folder_work():
+    code = "import collections, decimal, hashlib, math, random, re\nopen('a', 'w').write('1')\nprint('é')"
+    assert passes_tests(code, "assert open('a').read() == '1'")
+    assert is_refused("open('a')")
+
+
+def test_it_sees_no_file_or_variable_of_the_users(tmp_path, monkeypatch):
+    (tmp_path / "secret").write_text("a")
+    monkeypatch.setenv("KLREPRO_TEST_SECRET", "a")
+    assert is_refused(f"open({str(tmp_path / 'secret')!r})")
+    assert is_refused(f"open({str(tmp_path / 'new')!r}, 'w')")
+    assert passes_tests("import os", "assert 'KLREPRO_TEST_SECRET' not in os.environ")
+
+
+def test_it_reaches_no_server():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        socket.create_connection(server.getsockname()).close()
+        assert is_refused(f"import socket; socket.create_connection({server.getsockname()}, 2)")
+
+
+@pytest.mark.parametrize(
+    ("statement", "error"),
+    [
+        (f"bytearray({sandbox.MEMORY_BYTES})", "MemoryError"),
+        ("import os; os.fork()", "OSError"),
+        ("import threading; threading.Thread().start()", "RuntimeError"),
+        ("[open(str(n), 'wb', 0).write(bytes(2**19)) for n in range(64)]", "OSError"),
+    ],
+)
+def test_memory_processes_and_disk_are_limited(statement, error):
+    assert is_refused(statement, error)
+
+
+def test_output_is_limited():
+    assert not passes_tests(f"print('a' * {2 * sandbox.OUTPUT_BYTES})", "assert True")
+
+
+@pytest.mark.parametrize(
+    ("limit", "code"), [("CPU_SECONDS", "while True: pass"), ("WALL_SECONDS", "import time; time.sleep(9)")]
+)
+def test_time_is_limited(monkeypatch, limit, code):
+    require_sandbox()
+    monkeypatch.setattr(sandbox, limit, 1)
+    assert not passes_tests(code, "assert True")
+
+
+@pytest.mark.parametrize("script", [None, "echo 'bwrap: No permissions to create new namespace' >&2; exit 1"])
+def test_without_a_working_sandbox_nothing_runs(tmp_path, monkeypatch, script):
+    if script:
+        write_program(tmp_path / "bwrap", script)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    require_sandbox.cache_clear()
+    with pytest.raises(InputError, match="Install bubblewrap"):
+        passes_tests(f"open({str(tmp_path / 'ran')!r}, 'w')", "assert True")
+    assert not (tmp_path / "ran").exists()
