@@ -1,7 +1,7 @@
 # snakemake --cores all reproduce [--config study=NAME seeds=N arms=A,B gsm8k=DIR ...]
 # snakemake --cores all results/mini/report.html
 # snakemake --cores all verify | publish [--config study=NAME]
-# workflow/schemas/config.schema.yaml describes every --config key. Reading this file changes nothing on disk.
+# workflow/schemas/config.schema.yaml describes every --config key.
 import re
 
 from snakemake.utils import min_version, validate

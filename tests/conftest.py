@@ -20,7 +20,7 @@ gc.set_threshold(200_000)  # as in probes/sitecustomize.py
 NOT_QUICK = ("end_to_end/", "project/", "share/", "evaluate/", "generation/", "models/")
 NOT_QUICK += ("gpu_recipes", "verl_settings", "verl_table", "verdicts", "chances", "browser", "reference")
 NOT_QUICK += ("kl_gradients", "group_filter", "own_sampler", "test_export", "doctor/", "test_fit", "test_software")
-NOT_QUICK += ("test_graders", "test_sandbox")
+NOT_QUICK += ("test_graders", "test_sandbox", "convert/")
 
 
 def pytest_itemcollected(item):

@@ -45,7 +45,7 @@ rule train:
         "{params.job:q} --log {log:q} train {wildcards.arm:q} {wildcards.seed}"
 
 
-# So a record's file can still be asked for, it is the name of a rule that waits for its run.
+# So that a record's file or an absolute path can be asked for, each is the name of a rule that waits for it.
 for record_file, status_file in record_targets(study, invocation).items():
 
     rule:

@@ -13,9 +13,8 @@ properties:
     type: string
     description: For a sweep, the study whose model, problems and hardware it takes, in place of mini.
   seeds:
-    type: integer
-    minimum: 1
-    description: How many seeds each arm runs.
+    type: [integer, string, array]
+    description: How many seeds each arm runs, or a list of them, as in 3,5,8.
   arms:
     type: [string, array]
     description: Which arms to run, separated by commas.

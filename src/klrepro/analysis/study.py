@@ -14,7 +14,7 @@ from klrepro.analysis.results import RunResult, read_runs
 from klrepro.protocol.rules import Protocol, find_protocol, load_protocol
 from klrepro.record.evaluations import SAMPLED, TRANSFER, TRANSFER_TASKS
 from klrepro.record.manifest import Manifest
-from klrepro.record.planned_runs import read_planned_runs
+from klrepro.record.planned_runs import hides_test, read_planned_runs
 from klrepro.record.scores import scorer_version_of
 from klrepro.tasks import SCORER_VERSION
 
@@ -39,6 +39,7 @@ class Study:
     transfer: list[dict[str, Any]] = field(default_factory=list)
     scorer_version: int = SCORER_VERSION
     transfer_task: str = TRANSFER
+    hides_test: bool = False
 
     @property
     def first(self) -> Manifest:
@@ -77,6 +78,7 @@ def analyse(folder: Path) -> Study:
         sampled=read_further(SAMPLED, folder, runs, protocol.confidence),
         transfer=transfers[transfer_task],
         transfer_task=transfer_task,
+        hides_test=hides_test(folder, (run.manifest.config["recipe"] for run in runs)),
         scorer_version=scorer_version_of(folder),
     )
 

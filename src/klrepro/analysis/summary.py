@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from klrepro.analysis.arms import ArmResult
+from klrepro.analysis.choice import Choice, choose_on_dev
 from klrepro.analysis.collapse import CollapseByRule, CollapseRisk, collapse_by_rule
 from klrepro.analysis.comparisons import Comparison
 from klrepro.analysis.equal_samples import EqualSamples, compare_at_equal_samples
@@ -44,6 +45,8 @@ class StudySummary:
     not_started: list[tuple[str, int]]
     not_run: dict[str, str]
     arms: list[ArmResult]
+    choice: Choice
+    hides_test: bool
     comparisons: list[Comparison]
     equal_samples: list[EqualSamples]
     kl_pull: list[KlPull]
@@ -90,6 +93,8 @@ def build_summary(study: Study, reference: Summary | None) -> StudySummary:
         not_started=study.not_started,
         not_run=study.not_run,
         arms=list(study.arms.values()),
+        choice=choose_on_dev(study),
+        hides_test=study.hides_test,
         comparisons=study.comparisons,
         equal_samples=compare_at_equal_samples(trained, protocol),
         kl_pull=kl_pulls(trained, protocol),

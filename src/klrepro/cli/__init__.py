@@ -7,10 +7,18 @@ from typing import Annotated
 
 import typer
 
-from klrepro.cli import checking, running, sharing
+from klrepro.cli import checking, converting, managing, running, sharing
+from klrepro.cli.help import CommandsByJob
 from klrepro.util.terminal import errors_as_messages
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = typer.Typer(
+    cls=CommandsByJob,
+    context_settings={"help_option_names": ["-h", "--help"]},
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
 
 
 def _show_version(is_asked: bool) -> None:
@@ -23,10 +31,10 @@ def _show_version(is_asked: bool) -> None:
 def about(
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
 ) -> None:
-    """Does KL-regularised PPO in verl take Qwen2.5-7B from 36% to 56% on GSM8K?"""
+    """Run, check and share RL experiments on verl, such as whether PPO takes Qwen2.5-7B from 36% to 56% on GSM8K."""
 
 
-for group in (running, checking, sharing):
+for group in (running, managing, checking, sharing, converting):
     app.add_typer(group.app)
 
 

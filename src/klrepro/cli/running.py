@@ -38,14 +38,14 @@ def plan(
     from klrepro.machine.hardware import detect_machine
     from klrepro.plan.describe import plan_as_object, plan_as_text
     from klrepro.plan.estimate import estimate_cost
+    from klrepro.plan.faults import plan_naming_all_faults
     from klrepro.plan.fit import describe_fit, fit_study
-    from klrepro.plan.runs import make_plan
     from klrepro.recipe.load import parse_settings
     from klrepro.util.paths import Folders
 
     settings, machine = parse_settings(assignments or []), detect_machine()
     found = None if fit is None else fit_study(study, settings, fit, machine)
-    planned = make_plan(study, settings | (found or {}))
+    planned = plan_naming_all_faults(study, settings | (found or {}))
     estimate = estimate_cost(planned, machine, Folders(results, scratch))
     if as_json:
         print(json.dumps(plan_as_object(planned, estimate) | {"fit": found}))
@@ -81,7 +81,7 @@ def doctor(
 def reproduce(
     study: Annotated[str | None, typer.Argument(help="A name or FILE.yaml. By default, the largest that fits.")] = None,
     base: Annotated[str | None, typer.Option(help="For a sweep: the study to run it over, in place of mini.")] = None,
-    seeds: Annotated[int | None, typer.Option(help="How many seeds to run.")] = None,
+    seeds: Annotated[str | None, typer.Option(metavar="N|A,B", help="How many seeds to run, or which.")] = None,
     arms: Annotated[str | None, typer.Option(metavar="A,B", help="Which arms to run.")] = None,
     gsm8k: Gsm8k = None,
     model: Annotated[str | None, typer.Option(help="Another model: a hub name or a folder.")] = None,
@@ -118,7 +118,8 @@ def reproduce(
     folders = {"gsm8k": gsm8k, "svamp": svamp, "mbpp": mbpp, "math500": math500, "scratch": scratch, "results": results}
     config: dict[str, Any] = {key: str(value) for key, value in (texts | folders).items() if value is not None}
     config |= {"set": assignments or [], "wandb": wandb}
-    config |= {key: value for key, value in {"seeds": seeds, "rehearse": rehearse}.items() if value is not None}
+    count = int(seeds) if str(seeds).isdecimal() and seeds else seeds
+    config |= {key: value for key, value in {"seeds": count, "rehearse": rehearse}.items() if value is not None}
     # In a file, because --config would guess at types, and read a folder named 1.10 as 1.1.
     config_file = Path(f".snakemake/klrepro-config-{digest_of_value(config)[:12]}.json")
     write_json(config_file, config)
@@ -129,7 +130,7 @@ def reproduce(
 
 @app.command()
 def evaluate(
-    model: Annotated[str, typer.Argument(help="A hub name or a folder.")],
+    model: Annotated[str, typer.Argument(help="A hub name, or the folder of a model, a checkpoint or an adapter.")],
     shots: Annotated[int, typer.Option(min=0, help="Worked examples, from the start of the training split.")] = 0,
     split: Annotated[Literal["test", "dev"], typer.Option(help="Which problems.")] = "test",
     limit: Annotated[int | None, typer.Option(min=1, help="Only the first so many.")] = None,
@@ -151,7 +152,9 @@ def evaluate(
     temperature: Annotated[float | None, typer.Option(min=0, max=100, help="By default 0, or 1 with samples.")] = None,
     prompt: Annotated[
         list[str] | None,
-        typer.Option(help="verl, boxed, examples, all, or a template with {question}. Repeat it to compare."),
+        typer.Option(
+            metavar="NAME", help="verl, boxed, examples, all, or a template with {question}. Repeat it to compare."
+        ),
     ] = None,
     question_column: Annotated[str, typer.Option(help="For a file or a hub data set.")] = "question",
     answer_column: Annotated[str, typer.Option(help="Likewise.")] = "answer",
@@ -161,12 +164,20 @@ def evaluate(
     grader: Annotated[
         str | None, typer.Option(metavar="NAME", help="As for score. By default the task's own, or number.")
     ] = None,
+    base: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="An adapter's starting model, if it names none.")
+    ] = None,
 ) -> None:
     """Generate answers and score them, outside training. The same command continues an interrupted one."""
     from klrepro.evaluate.command import describe_evaluation, evaluate_model
+    from klrepro.machine.prerequisites import require_training
     from klrepro.models.prepare import quiet_hub
+    from klrepro.train.runtime.standalone import as_plain_model
+    from klrepro.util.terminal import say
 
+    require_training()
     quiet_hub(progress_bars=sys.stderr.isatty())
+    model = as_plain_model(model, base, say)
     problems: dict[str, Any] = {"data": data, "gsm8k": gsm8k, "split": split, "limit": limit}
     generation: dict[str, Any] = {"shots": shots, "max_tokens": max_tokens, "engine": engine}
     problems |= {"svamp": svamp, "question_column": question_column, "answer_column": answer_column}

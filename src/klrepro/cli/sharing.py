@@ -1,7 +1,7 @@
 """Commands that present studies."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -21,8 +21,10 @@ def report(
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Where a packed study goes. By default results/unpacked/NAME.")
     ] = None,
+    show_test: Annotated[bool, typer.Option("--show-test", help="End running.hide_test for this study.")] = False,
 ) -> None:
     """Write the summary and the reports again from the records, of an unfinished study too."""
+    from klrepro.record import planned_runs
     from klrepro.record.archive import ARCHIVE, is_packed
     from klrepro.report.render import HTML, headline, write_reports
     from klrepro.share.pack import unpack_study
@@ -35,6 +37,8 @@ def report(
         unpack_study(folder, folder := out or Path("results/unpacked", name))
     elif out:
         raise InputError(f"--out is for a packed study. The reports of {folder} go beside its records.")
+    if show_test:
+        planned_runs.show_test(folder)
     say(headline(write_reports(folder, {problem.id: problem.question for problem in problems})))
     say(f"The report is {folder / HTML}")
 
@@ -66,12 +70,13 @@ def tabulate(
         typer.Option(metavar="DIR", help="For the files. By default results/tabulated, or none with --json."),
     ] = None,
     as_json: AsJson = False,
+    split: Annotated[Literal["test", "dev"], typer.Option(help="Which problems. Choose settings on dev.")] = "test",
 ) -> None:
     """Make a table and a figure over several studies, as Markdown, CSV and LaTeX."""
     from klrepro.share.tabulate import command, tables
 
     out = out or (None if as_json else Path("results/tabulated"))
-    show(command.tabulate(folders, baseline, out), lambda found: tables.as_markdown(found).rstrip(), as_json)
+    show(command.tabulate(folders, baseline, out, split), lambda found: tables.as_markdown(found).rstrip(), as_json)
     if out:
         say(f"The tables and the figure are in {out}")
 

@@ -91,7 +91,12 @@ class _Subject:
         grader = find_grader(TASK_GRADERS.get(task, "number") if task else recipe.data.grader)
         count = min(problems or recipe.data.test, recipe.data.test)
         done = stored.read_note() if stored.is_of(self.id) else None
-        if done and done.samples >= samples and (done.problems or recipe.data.test) >= count:
+        if (
+            done
+            and done.epoch == self.epoch
+            and done.samples >= samples
+            and (done.problems or recipe.data.test) >= count
+        ):
             return
         splits = read_splits(data_folder(recipe.data))
         examples = [*splits["train"][0].examples, *splits["train"]][: recipe.data.shots if shots is None else shots]

@@ -10,7 +10,13 @@ def report_notes(plan: Plan, run: Run) -> ReportNotes:
     """They go into the record, since that study's file may change in a later release."""
     options = plan.report
     departures = _departures(run, options.departures_from, options.reasons) if options.departures_from else []
-    return ReportNotes(**options.model_dump(exclude={"reasons"}), departures=departures)
+    notes = ReportNotes(**options.model_dump(exclude={"reasons"}), departures=departures)
+    if not (cell := plan.cells.get(run.arm)):
+        return notes
+    public = dict(flatten(public_recipe(run.recipe).model_dump()))  # a value may be a path
+    values = {key: public.get(key, value) for key, value in cell.values.items()}
+    sections = list(dict.fromkeys([*notes.sections, "grid"]))
+    return notes.model_copy(update={"cell_of": cell.arm, "cell": values, "sections": sections})
 
 
 def _departures(run: Run, name: str, reasons: dict[str, str]) -> list[Departure]:

@@ -1,6 +1,6 @@
 """From a study's name and the user's settings to the list of runs."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -9,6 +9,7 @@ from typing import Any
 from klrepro.machine.hardware import has_bfloat16
 from klrepro.plan.checks import check_recipe, hardware_obstacle
 from klrepro.plan.dead_settings import check_settings_take_effect
+from klrepro.plan.distinct_arms import check_arms_differ
 from klrepro.plan.evaluation_schedule import EvaluationSchedule
 from klrepro.plan.save_schedule import SaveSchedule
 from klrepro.plan.verl_config.compose import VerlConfig, compose_verl_config, run_length
@@ -19,7 +20,7 @@ from klrepro.plan.verl_config.translate import HELPER_COUNTS, PROFILERS, Setting
 from klrepro.protocol.rules import load_protocol
 from klrepro.recipe.load import differing_keys, flatten, load_packaged_study, load_recipe, load_study, validate
 from klrepro.recipe.own_files import public_data, public_recipe
-from klrepro.recipe.schema import Data, Recipe, ReportOptions, Study
+from klrepro.recipe.schema import Cell, Data, Recipe, ReportOptions, Study
 from klrepro.util.digests import digest_of_value
 from klrepro.util.errors import HOW_TO_INSTALL_TRAINING, InputError
 from klrepro.util.paths import PREPARED, Folders, public_path, run_folder, study_folder
@@ -104,6 +105,8 @@ class Plan:
     """A sweep's arms that cannot run, and why."""
     report: ReportOptions = field(default_factory=ReportOptions)
     study_file: str | None = None
+    cells: dict[str, Cell] = field(default_factory=dict)
+    """By arm, for a grid."""
 
     @property
     def folder(self) -> Path:
@@ -133,11 +136,11 @@ class Plan:
         return folders.scratch / self.folder / run.folder
 
 
-def make_plan(study_name: str, settings: Mapping[str, Any] | None = None) -> Plan:
+def make_plan(study_name: str, settings: Mapping[str, Any] | None = None, left_out: Collection[str] = ()) -> Plan:
     """The arms that a claim is about go first. Otherwise runs go seed by seed, for an early whole comparison."""
     settings = settings or {}
     study = load_study(study_name, settings)
-    recipes = {arm: _recipe_for_this_machine(study, arm, settings) for arm in study.arms}
+    recipes = {arm: _recipe_for_this_machine(study, arm, settings, left_out) for arm in study.arms}
     if not has_verl() and any(key.lstrip("+").startswith("verl.") for key, _ in flatten(settings)):
         raise InputError(f"A verl. setting is checked against verl, which is not installed. {HOW_TO_INSTALL_TRAINING}")
     if len({(r.model.name, r.model.revision, data_folder(r.data), r.hardware) for r in recipes.values()}) > 1:
@@ -148,13 +151,13 @@ def make_plan(study_name: str, settings: Mapping[str, Any] | None = None) -> Pla
     if not_run and (not study.variants or len(not_run) == len(recipes)):
         raise InputError(next(iter(not_run.values())))
     changes = {
-        arm: _changes(_recipe_for_this_machine(study, arm, {}), recipe)
+        arm: _changes(_recipe_for_this_machine(study, arm, {}, left_out), recipe)
         for arm, recipe in recipes.items()
         if arm not in not_run
     }
     runs = [
         Run(arm, seed, recipes[arm], changes[arm], _given(settings, changes[arm], recipes[arm]))
-        for seed in range(study.first_seed, study.first_seed + study.seeds)
+        for seed in study.seed_list
         for arm in changes
     ]
     for run in runs[: len(changes)]:  # one seed stands for all
@@ -165,14 +168,15 @@ def make_plan(study_name: str, settings: Mapping[str, Any] | None = None) -> Pla
         load_packaged_study(study.report.departures_from)  # a wrong name is refused now, and not when a run starts
     if has_verl():
         check_settings_take_effect(runs[: len(changes)], has_all_arms="arms" not in settings)
+    check_arms_differ(runs[: len(changes)])
     urgent = load_protocol().arms_with_a_claim(study.name, study.base)
     runs.sort(key=lambda run: run.arm not in urgent)
-    return Plan(study.name, study.base, study.purpose, runs, not_run, study.report, study.file)
+    return Plan(study.name, study.base, study.purpose, runs, not_run, study.report, study.file, study.cells)
 
 
-def _recipe_for_this_machine(study: Study, arm: str, settings: Mapping[str, Any]) -> Recipe:
+def _recipe_for_this_machine(study: Study, arm: str, settings: Mapping[str, Any], left_out: Collection[str]) -> Recipe:
     """The record must say which precision 'fastest' was."""
-    recipe = load_recipe(study, arm, settings)
+    recipe = load_recipe(study, arm, settings, left_out)
     if recipe.precision != "fastest":
         return recipe
     is_fast = recipe.hardware.device == "cuda" or has_bfloat16()

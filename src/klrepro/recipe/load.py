@@ -1,12 +1,13 @@
 """Builds a recipe in layers: the base, the study, the arm, the user's settings, and a sweep's variant."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+from klrepro.recipe.grid import cells_of
 from klrepro.recipe.own_files import anchored, with_checksums
 from klrepro.recipe.schema import NAME, Recipe, Study, StudyFile, Variant
 from klrepro.util.errors import InputError, unknown_name
@@ -32,6 +33,7 @@ def parse_settings(assignments: Sequence[str]) -> dict[str, Any]:
     settings = {}
     for assignment in assignments:
         key, equals, value = (part.strip() for part in assignment.partition("="))
+        key = re.sub(r"^\+\+", "+", key)  # Hydra's 'add or override', which one + is here too
         if not (key and equals):
             raise InputError(f"Expected KEY=VALUE, as in actor.lr=1e-6, and got '{assignment}'.")
         settings[key] = value if key in _TEXT_KEYS else parse_yaml(value, f"The value of {key}")
@@ -52,14 +54,39 @@ def load_study(name: str, settings: Mapping[str, Any]) -> StudyFile:
     values |= {key: settings[key] for key in STUDY_KEYS if key in settings}
     if isinstance(values["arms"], str):
         values["arms"] = [arm.strip() for arm in values["arms"].split(",") if arm.strip()]
+    if isinstance(values["seeds"], list):  # Snakemake reads a list's items as text
+        values["seeds"] = [
+            int(seed) if isinstance(seed, str) and seed.isdecimal() else seed for seed in values["seeds"]
+        ]
+    if isinstance(values["seeds"], str) and re.fullmatch(r"\d+( ?, ?\d+)+,?|\d+,", values["seeds"]):
+        values["seeds"] = [int(seed) for seed in re.findall(r"\d+", values["seeds"])]
     study = validate(Study, values, "your settings")
+    if isinstance(study.seeds, list) and "first_seed" in settings:
+        raise InputError("The seeds are a list, so first_seed would have no effect. Set seeds to a count or to a list.")
     if not study.arms:
         raise InputError(f"The study '{name}' needs at least one arm.")
     arms = [_name_of_arm(arm, Path() if "arms" in settings else folder, folder) for arm in study.arms]
     found: dict[str, Any] = {"arms": list(dict.fromkeys(arms)), "name": path.stem, "folder": folder}
     if is_own:
         found["file"] = public_path(path)
+    if study.grid:
+        found |= _with_grid(study, [_name_of_arm(arm, folder, folder) for arm in written.arms], found["arms"])
     return StudyFile.model_validate(dict(study) | found)
+
+
+def _with_grid(study: Study, written: list[str], asked: list[str]) -> dict[str, Any]:
+    """`asked` names cells, or arms, which then stand for all their cells."""
+    grid = dict(flatten(study.grid))
+    known = cells_of(list(study.variants) or written, grid)
+    cells = known | cells_of([name for name in asked if name not in known], grid)
+    variants = {}
+    for name, cell in cells.items():
+        if study.variants and cell.arm not in study.variants:
+            raise InputError(unknown_name("arm", cell.arm, [*study.variants, *known]))
+        start = study.variants.get(cell.arm, Variant(arm=cell.arm))
+        variants[name] = start.model_copy(update={"recipe": dict(flatten(start.recipe)) | cell.values})
+    arms = [name for given in asked for name, cell in cells.items() if given in (name, cell.arm)]
+    return {"arms": list(dict.fromkeys(arms)), "variants": variants, "cells": cells}
 
 
 def load_packaged_study(name: str) -> StudyFile:
@@ -70,7 +97,8 @@ def is_yaml_path(name: str) -> bool:
     return name.endswith(_SUFFIXES)
 
 
-def load_recipe(study: Study, arm: str, settings: Mapping[str, Any]) -> Recipe:
+def load_recipe(study: Study, arm: str, settings: Mapping[str, Any], left_out: Collection[str] = ()) -> Recipe:
+    """`left_out` are keys that no layer may set, without their +."""
     if study.variants and arm not in study.variants:
         raise InputError(unknown_name("arm", arm, study.variants))
     variant = study.variants.get(arm, Variant(arm=arm))
@@ -88,7 +116,8 @@ def load_recipe(study: Study, arm: str, settings: Mapping[str, Any]) -> Recipe:
     recipe = validate(Recipe, read_yaml(base), str(base))
     # Validating after every layer lets an error name the layer that caused it.
     for source, layer, start in layers:
-        recipe = _apply(recipe, anchored(dict(flatten(layer)), start), source)
+        kept = {key: value for key, value in flatten(layer) if key.replace("+", "") not in left_out}
+        recipe = _apply(recipe, anchored(kept, start), source)
     return with_checksums(_apply(recipe, _scaled(recipe, variant.scale, arm), f"the variant {arm}"))
 
 
@@ -182,9 +211,10 @@ def _find_arm(name: str, folder: Path) -> Path:
 
 
 def _assign(values: dict[str, Any], key: str, value: Any, source: str) -> None:
-    section, _, rest = key.removeprefix("+").partition(".")
+    section, _, rest = key.lstrip("+").partition(".")
     if section == "verl" and rest:
-        values["verl"]["+" * key.startswith("+") + rest] = value
+        is_added = key.startswith("+") or rest.startswith("+")
+        values["verl"][f"+{rest.lstrip('+')}" if is_added else rest] = value
         return
     if value == {} and isinstance(values.get(key), dict):
         return  # a section with nothing in it
@@ -206,7 +236,10 @@ def validate(schema: type[_Schema], values: Mapping[str, Any], source: str) -> _
     except ValidationError as error:
         # A misspelt key also makes the right one missing, and the misspelling is the cause.
         problem = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
-    key = ".".join(map(str, problem["loc"]))
+    # pydantic also names the member of a union that it tried.
+    key = ".".join(
+        str(part) for part in problem["loc"] if not re.match(r"constrained-|list\[|literal\[|bool$", str(part))
+    )
     if problem["type"] == "extra_forbidden":
         raise InputError(f"In {source}: {unknown_name('key', key, _keys_of(schema))}")
     given = "" if problem["type"] == "missing" else f", not {problem['input']!r}"

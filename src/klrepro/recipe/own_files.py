@@ -66,6 +66,10 @@ def own_function(text: str) -> tuple[Path, str] | None:
 
 
 def checksum_of_code(files: list[Path], key: str) -> str | None:
+    return _checksum(code_files(files), key)
+
+
+def code_files(files: list[Path]) -> list[Path]:
     """With the files beside each that it imports, and that those import."""
     covered = list(files)
     for first in files:
@@ -74,7 +78,7 @@ def checksum_of_code(files: list[Path], key: str) -> str | None:
             new = [path for path in _imported_by(waiting.pop(), first.parent) if path not in covered]
             covered += new
             waiting += new
-    return _checksum(covered, key)
+    return covered
 
 
 def _imported_by(file: Path, folder: Path) -> list[Path]:

@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from klrepro.util.paths import user_path
 
 Count = Annotated[int, Field(ge=1)]
+Seed = Annotated[int, Field(ge=0, le=1_000_000)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -34,6 +35,7 @@ ReportSection = Literal[
     "sampled",
     "transfer",
     "beside_the_claim",
+    "grid",
 ]
 """Each is a template in report/wording/."""
 
@@ -81,9 +83,11 @@ class Data(Section):
     name: Annotated[str, Field(pattern=NAME)]
     """gsm8k, mbpp or generated. With a source it is yours to choose, and by default the file's."""
     train: Count
-    """How many problems to use, from the start of the split; likewise dev and test."""
+    """How many training problems to use, from the start of the split."""
     dev: Count
+    """Problems that are held out from training, for every decision."""
     test: Count
+    """Problems on which results are reported."""
     max_prompt_tokens: Count
     """A longer prompt is an error: nothing is cut or dropped."""
     skip_remainder: bool
@@ -116,13 +120,16 @@ class Data(Section):
 
 class Actor(Section):
     lr: Positive
+    """The actor's learning rate."""
     mini_batch: Count
     """Prompts for each optimizer step."""
     entropy_bonus: NonNegative
+    """The coefficient of the policy's entropy in the loss."""
 
 
 class Critic(Section):
     lr: Positive
+    """The critic's learning rate."""
     mini_batch: Count
     """Prompts for each optimizer step. The post's "overlap" is the actor's mini-batch over this one."""
     max_tokens: Count
@@ -149,6 +156,7 @@ class Grpo(Section):
 
 class Rollout(Section):
     max_response_tokens: Count
+    """An answer is cut off there."""
     tensor_parallel: Count
     """Ranks for each vLLM replica."""
     memory_share: Annotated[float, Field(gt=0, le=1)]
@@ -174,8 +182,9 @@ class Kl(Section):
     null scales it to the run, so that the coefficient can rise as far as in the study 'paper'.
     """
     warmup_share: Share
-    """Of all steps, rounded to the nearest; likewise acceleration_share."""
+    """Of all steps, at the start, rounded to the nearest."""
     acceleration_share: Share
+    """Of all steps, at the end."""
     acceleration_scale: NonNegative
     """The last phase's coefficient, as a multiple of the starting one."""
 
@@ -186,9 +195,11 @@ class Guard(Section):
     watch: Literal["ppo_kl", "reference_kl"]
     """The old policy against the new, or the policy against the reference. Non-finite values always breach."""
     limit: Positive
+    """A step whose watched KL is above it is a breach."""
     lr_scale: Annotated[float, Field(gt=0, le=1)]
     """The actor's learning rate after a rollback, as a multiple of the recipe's. It does not compound."""
     max_rollbacks: Annotated[int, Field(ge=0)]
+    """How often a run may go back to a checkpoint after a breach."""
     last_resort: Literal["stop", "grpo"]
     """What a breach does once the rollbacks are used up."""
 
@@ -197,8 +208,9 @@ class Running(Section):
     """How a run is carried out. It may change before a resume, and moves only rounding and where a rollback lands."""
 
     keep_checkpoints: bool
-    """Keep the last checkpoints of a finished run, besides its export."""
+    """Keep the last checkpoints of a finished run, so that it can be extended by more epochs."""
     tensorboard: bool
+    """Write TensorBoard's files under scratch."""
     profile_steps: list[Count]
     """Steps to profile with Nsight Systems."""
     start_minutes: Positive
@@ -217,6 +229,8 @@ class Running(Section):
     """A second test set, of which as many problems as data.test are asked. true is SVAMP, in a study on GSM8K."""
     export_problems: Count | None = None
     """How many test problems, from the first, each export answers again. null is all."""
+    hide_test: bool = False
+    """Keep test scores off the terminal and out of the report, until `klrepro report --show-test`."""
     threads: Count | None = None
     """For each rank on the CPU; runs go side by side on the other cores. null takes all. It decides the last bits."""
     dynamic_batches: Literal[True, False, "auto"] = "auto"
@@ -229,13 +243,15 @@ class Running(Section):
 
 class Hardware(Section):
     device: Literal["cuda", "cpu"]
+    """cuda or cpu."""
     ranks: Count
     """Training processes: one for each GPU."""
     nodes: Count
     """Machines that share the ranks evenly. More than one takes a Ray cluster."""
     gpu_memory_gb: NonNegative
-    """What each GPU must have, as sold (10^9 bytes); likewise host_memory_gb, for each node. 0 takes any card."""
+    """What each GPU must have, as sold (10^9 bytes). 0 takes any card."""
     host_memory_gb: NonNegative
+    """What each node must have."""
 
     @property
     def ranks_per_node(self) -> int:
@@ -250,6 +266,7 @@ class Recipe(Section):
     algorithm: str
     """ppo, grpo, dr_grpo, rloo, reinforce_pp or dapo."""
     epochs: Count
+    """Passes over the training problems."""
     batch_size: Count
     """Prompts a step."""
     micro_batch: Count
@@ -363,9 +380,11 @@ class Study(Section):
     purpose: str
     arms: list[str] = []
     """By default, all the variants."""
-    seeds: Count
-    """How many. They count up from first_seed."""
-    first_seed: Annotated[int, Field(ge=0, le=1_000_000)] = 1
+    seeds: Count | Annotated[list[Seed], Field(min_length=1)]
+    """How many, counting up from first_seed; or a list of them."""
+    first_seed: Seed = 1
+    grid: dict[str, Any] = {}
+    """A list of values for each of some recipe keys. Every arm runs with every combination."""
     recipe: dict[str, Any] = {}
     """Differences from the base recipe, for every arm."""
     smaller_machines: dict[str, str] = {}
@@ -377,11 +396,27 @@ class Study(Section):
     variants: dict[Annotated[str, Field(pattern=NAME)], Variant] = {}
     report: ReportOptions = ReportOptions()
 
+    @property
+    def seed_list(self) -> list[int]:
+        if isinstance(self.seeds, list):
+            return list(dict.fromkeys(self.seeds))
+        return list(range(self.first_seed, self.first_seed + self.seeds))
+
+
+class Cell(Section):
+    """An arm of a grid."""
+
+    arm: str
+    """The one that it was made from."""
+    values: dict[str, Any]
+
 
 class StudyFile(Study):
     """A study, and where it was found."""
 
     name: str
+    cells: dict[str, Cell] = {}
+    """By arm. Each is among the variants too."""
     file: str | None = None
     """A user's own file, from the working directory. For one that lies elsewhere, only its name."""
     folder: Path

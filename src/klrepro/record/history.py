@@ -25,6 +25,7 @@ MID_EPOCH_EVALUATION = "mid_epoch_evaluation"  # for eval_every; an "evaluation"
 PATH_EVENTS = ("phase", "alert", "evaluation", MID_EPOCH_EVALUATION, "checkpoint", "trusted")
 LAUNCHES = ("start", "restart")
 ANSWERS_TO_A_BREACH = ("rollback", "fallback", "stopped")
+EXTENDED = "extended"
 HANDOVER_ALERT = "handover"
 NO_FLASH_ATTN = "no_flash_attn"
 
@@ -72,7 +73,9 @@ class History:
         """From each launch to the last event before the next. Time between commands does not count."""
         times = [(event["event"], datetime.fromisoformat(event["time"])) for event in self.events]
         gaps = pairwise(times)
-        return sum((now - before).total_seconds() for (_, before), (kind, now) in gaps if kind not in LAUNCHES)
+        return sum(
+            (now - before).total_seconds() for (_, before), (kind, now) in gaps if kind not in (*LAUNCHES, EXTENDED)
+        )
 
 
 def series(lines: Sequence[Line], name: str) -> list[float]:

@@ -35,6 +35,10 @@ class ReportNotes(BaseModel):
     examples: int = 0
     departures_from: str | None = None
     departures: list[Departure] = []
+    cell_of: str | None = None
+    """In a grid: the arm that this one was made from."""
+    cell: dict[str, Any] = {}
+    """And its values."""
 
 
 class Manifest(BaseModel):

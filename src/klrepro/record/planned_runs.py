@@ -1,6 +1,8 @@
 """study.json: the runs that a study should have, so that one that is absent shows."""
 
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel
 
@@ -18,6 +20,8 @@ class PlannedRuns(BaseModel):
     """By arm, in the study's order."""
     not_run: dict[str, str] = {}
     """A sweep's arms that the machine could not run, and why."""
+    shows_test: bool = False
+    """The user has ended running.hide_test."""
 
     @property
     def runs(self) -> list[tuple[str, int]]:
@@ -44,3 +48,14 @@ def find_studies(folder: Path, required: bool = True) -> list[Path]:
 
 def write_planned_runs(study_folder: Path, roster: PlannedRuns) -> None:
     write_json(study_folder / STUDY_FILE, roster.model_dump())
+
+
+def hides_test(study_folder: Path, recipes: Iterable[Mapping[str, Any]]) -> bool:
+    """`recipes` are those of its runs, as records hold them."""
+    is_asked = any(recipe["running"].get("hide_test") for recipe in recipes)
+    return is_asked and not read_planned_runs(study_folder).shows_test
+
+
+def show_test(study_folder: Path) -> None:
+    if (study_folder / STUDY_FILE).exists():
+        write_planned_runs(study_folder, read_planned_runs(study_folder).model_copy(update={"shows_test": True}))

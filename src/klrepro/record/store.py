@@ -31,6 +31,11 @@ class RunRecord:
     def exists(self) -> bool:
         return (self.folder / MANIFEST).exists()
 
+    @property
+    def lock(self) -> Path:
+        """It is held for as long as the run trains."""
+        return self.folder.with_name(f".{self.folder.name}.lock")
+
     def is_finished(self) -> bool:
         return self.exists() and self.read_manifest().status != "unfinished"
 
@@ -86,6 +91,10 @@ class RunRecord:
                 aside = path.parent / "abandoned"
                 aside.mkdir(exist_ok=True)
                 path.rename(aside / f"{name}.{len(list(aside.glob(f'{name}.*'))) + 1}.jsonl.gz")
+
+    def abandon_export(self) -> None:
+        lines = self.read_lines(EVENTS)
+        self._rewrite(EVENTS, [line | {"abandoned": True} if line["event"] == "export" else line for line in lines])
 
     def answers_file(self, split: str, epoch: int) -> Path:
         return self.folder / "answers" / f"{split}-{epoch}.jsonl.gz"

@@ -34,7 +34,7 @@ class Browser:
 
 def build_browser(study: Study, questions: Mapping[str, str], budget: int = BUDGET_BYTES) -> Browser:
     """Each run's first and last epoch come first, seed by seed; then the epochs between, as far as they fit."""
-    wanted = [(run, epoch) for run in study.runs for epoch in range(len(run.test))]
+    wanted = [(run, epoch) for run in study.runs for epoch in range(len(run.test)) if not study.hides_test]
     by_priority = sorted(wanted, key=lambda each: (0 < each[1] < len(each[0].test) - 1, each[0].manifest.seed))
     chunks: list[Chunk] = []
     for run, epoch in by_priority:

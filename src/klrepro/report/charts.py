@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 
 from klrepro.evidence.ledger import load_ledger
 from klrepro.record.scores import SCORES
-from klrepro.report import accuracy_charts, arm_charts, training_charts
+from klrepro.report import accuracy_charts, arm_charts, grid_charts, training_charts
 from klrepro.report.others import draw_others_runs
 from klrepro.report.parts import Chart
 from klrepro.report.results import Results
@@ -43,6 +43,9 @@ def make_chart(name: str, results: Results, caption: str) -> Chart:
     if name.startswith("reward-part-"):  # numbered, since a part's name may be no file's
         part = training_charts.reward_parts(study)[int(name.rpartition("-")[2]) - 1]
         return Chart(name, caption, partial(training_charts.draw_reward_part, study, part))
+    charts["grid"] = partial(grid_charts.draw_curve, results.summary.choice)
+    for arm in grid_charts.arms_of(results.summary.choice):
+        charts[f"grid-{arm}"] = partial(grid_charts.draw_heat_map, results.summary.choice, arm)
     for measure in _MEASURES:
         charts[f"sweep-{measure.field.replace('_', '-')}"] = partial(arm_charts.draw_measure, study, measure)
     return Chart(name, caption, charts[name])

@@ -1,5 +1,6 @@
 """Keeps text as text in Markdown, LaTeX and CSV."""
 
+import json
 import re
 import unicodedata
 
@@ -46,3 +47,8 @@ def _latex_character(char: str) -> str:
 def csv_text(text: str) -> str:
     """A spreadsheet would run what starts as a formula does."""
     return re.sub(r"^(?=[=+\-@])", "'", one_line(text))
+
+
+def csv_value(value: object) -> str:
+    """A setting's. A number stays one, also if it is negative."""
+    return csv_text(value) if isinstance(value, str) else json.dumps(value)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from klrepro.analysis.study import Study
 from klrepro.record.scores import SCORES
-from klrepro.report.escaping import csv_text
+from klrepro.report.escaping import csv_text, csv_value
 from klrepro.report.latex import latex_table
 from klrepro.report.names import arm_labels
 from klrepro.report.parts import Table
@@ -17,9 +17,14 @@ from klrepro.util.wording import counted
 
 
 def main_table_as_latex(study: Study) -> str:
+    study = _as_shown(study)
     first, table = study.first, _gain_table(study) if study.trains else start_table(study)
     about = f"{first.model.name} on {first.dataset.name}; {study.protocol.confidence:.0%} intervals. Needs booktabs."
     return latex_table(replace(table, caption=about))
+
+
+def _as_shown(study: Study) -> Study:
+    return replace(study, arms={}, baseline=None) if study.hides_test else study
 
 
 def _gain_table(study: Study) -> Table:
@@ -35,7 +40,7 @@ def _gain_table(study: Study) -> Table:
 
 
 def main_table_as_csv(study: Study) -> str:
-    content = io.StringIO()
+    study, content = _as_shown(study), io.StringIO()
     writer = csv.writer(content, lineterminator="\n")
     if not study.trains:
         writer.writerow(["shots", *(score + end for score in SCORES for end in ("", "_low", "_high"))])
@@ -44,14 +49,18 @@ def main_table_as_csv(study: Study) -> str:
             writer.writerow([row["shots"], *(f"{value:z.6f}" for value in shares)])
         return content.getvalue()
     names = [f"{score}_{when}" for score in SCORES for when in ("before", "after", "gain")]
-    writer.writerow(["arm", "seeds", *(name + end for name in names for end in ("", "_low", "_high")), "format_part"])
+    cells = {run.arm: run.manifest.report.cell for run in study.runs}
+    keys = list(dict.fromkeys(key for cell in cells.values() for key in cell))
+    figures = [*(name + end for name in names for end in ("", "_low", "_high")), "format_part"]
+    writer.writerow(["arm", "seeds", *figures, *map(csv_text, keys)])
     for arm in study.arms.values():
         values = []
         for score in SCORES:
             for epoch in (arm.epochs[0], arm.epochs[-1]):
                 values += [getattr(epoch, score), *getattr(epoch, f"{score}_interval")]
             values += [getattr(arm.gain, score).difference, *getattr(arm.gain, score).interval]
+        figures = [f"{value:z.6f}" for value in [*values, arm.gain.format_part]]
         writer.writerow(
-            [csv_text(arm.arm), len(arm.seeds), *(f"{value:z.6f}" for value in [*values, arm.gain.format_part])]
+            [csv_text(arm.arm), len(arm.seeds), *figures, *(csv_value(cells[arm.arm].get(key, "")) for key in keys)]
         )
     return content.getvalue()

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from klrepro.analysis.results import FALLBACK_SUFFIX, RunResult
 from klrepro.analysis.study import Study
 from klrepro.recipe.schema import MINI_MODEL
+from klrepro.report.repeat import as_typed
 from klrepro.tasks.prepare import TASKS
 from klrepro.util.wording import listed
 
@@ -55,5 +56,8 @@ def _label(run: RunResult) -> str:
     stems = (f"{algorithm}_no_kl", algorithm, *_NAMED_FOR_THEIR_METHOD)
     stem = next((stem for stem in stems if f"{arm}_".startswith(f"{stem}_")), "")
     variant = " ".join(_WORDS.get(word, word) for word in arm.removeprefix(stem).split("_") if word).rstrip(",")
+    if (notes := run.manifest.report).cell_of:
+        own = "" if notes.cell_of in stems else notes.cell_of
+        variant = ", ".join(filter(None, [own, *(f"{key}={as_typed(value)}" for key, value in notes.cell.items())]))
     fallback = "then GRPO" if run.arm == arm + FALLBACK_SUFFIX else ""
     return ", ".join(filter(None, [method, variant, fallback]))

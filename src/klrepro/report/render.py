@@ -105,6 +105,9 @@ def section_as_markdown(section: Section) -> str:
 
 
 def headline(summary: Summary) -> str:
+    choice = summary.get("choice", {"candidates": []})
+    if summary.get("hides_test") or any(each["cell"] for each in choice["candidates"]):
+        return _headline_of_a_choice(summary)
     rows, when = [], "before and after training" if any(arm["gain"] for arm in summary["arms"]) else "before training"
     for arm in summary["arms"]:
         ends = [arm["epochs"][0], arm["epochs"][-1]] if arm["gain"] else arm["epochs"]
@@ -118,3 +121,17 @@ def headline(summary: Summary) -> str:
     return "\n".join(
         [*lines, *(f"The claim '{claim['id']}': {claim['verdict']}. {claim['reason']}" for claim in shown)]
     )
+
+
+def _headline_of_a_choice(summary: Summary) -> str:
+    choice = summary["choice"]
+    rows = [[each["arm"], *(f"{score} {each[score]:.1%}" for score in SCORES)] for each in choice["candidates"]]
+    lines = ["", "Dev accuracy, after training:", table(("Arm", "Strict", "Lenient"), rows)] if rows else []
+    if choice["best"] and choice["is_final"]:
+        lines.append(f"The best on dev is {choice['best'][0]}.")
+    if summary["hides_test"]:
+        lines.append("Test scores are hidden. Once you have chosen, `klrepro report DIR --show-test` shows them.")
+    elif choice["best"] and choice["is_final"]:
+        end = next(arm["epochs"][-1] for arm in summary["arms"] if arm["arm"] == choice["best"][0])
+        lines.append(f"Its test accuracy is {end['strict']:.1%} strict and {end['lenient']:.1%} lenient.")
+    return "\n".join(lines)

@@ -14,14 +14,17 @@ def command_to_repeat(study: Study) -> str:
     runs = [(run.manifest.arm, run.manifest.seed) for run in study.runs] + study.not_started
     seeds = sorted({seed for _, seed in runs})
     settings = {key: value for run in study.runs for key, value in run.manifest.settings.items()}
-    if seeds[0] != 1:
+    is_a_range = seeds[-1] - seeds[0] + 1 == len(seeds)
+    if not is_a_range:
+        settings["seeds"] = seeds
+    elif seeds[0] != 1:
         settings["first_seed"] = seeds[0]
     model = settings.pop("model.name", "")
     assignments = [f"{key}={as_typed(value)}" for key, value in settings.items()]
     options = {
         "base": first.base,
         "arms": ",".join(dict.fromkeys(arm for arm, _ in runs)),
-        "seeds": seeds[-1] - seeds[0] + 1,
+        "seeds": len(seeds) if is_a_range else None,
         "model": "YOUR_MODEL_FOLDER" if model.startswith("local/") else model,
     }
     if first.study_file or not (RECIPES / f"studies/{first.study}.yaml").exists():

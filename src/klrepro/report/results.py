@@ -35,11 +35,11 @@ class Results:
 
     @property
     def has_a_verdict(self) -> bool:
-        return any(claim.verdict != "not tested" for claim in self.summary.claims)
+        return not self.study.hides_test and any(claim.verdict != "not tested" for claim in self.summary.claims)
 
     @property
     def is_about_the_post(self) -> bool:
-        return self.notes.about_the_post or self.has_a_verdict
+        return self.has_a_verdict or (self.notes.about_the_post and not self.study.hides_test)
 
     def recipe(self, arm: str) -> dict[str, Any]:
         return next(run.manifest.config["recipe"] for run in self.study.runs if run.arm == arm)

@@ -1,5 +1,6 @@
 """Locks on files, for commands that share a folder."""
 
+import fcntl
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,6 +9,18 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from klrepro.util.errors import InputError
+
+
+def is_held(path: Path) -> bool:
+    """By a process that is alive."""
+    try:
+        with path.open("rb") as file:  # read-only, so that anybody who can see a study can ask
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except FileNotFoundError:
+        pass
+    return False
 
 
 @contextmanager

@@ -24,7 +24,17 @@ EARLIER_VERSIONS = (1, 2)
 ADDED_KEYS = ("mean_reward", "mean_reference_kl", "caveats", "groups_without_signal", "sampled", "transfer")
 """In version 2."""
 _ADDED_IN_3 = (
-    *("equal_samples", "kl_pull", "collapse_by_rule", "estimates", "problems", "grader", "grader_version"),
+    *(
+        "equal_samples",
+        "kl_pull",
+        "collapse_by_rule",
+        "estimates",
+        "problems",
+        "grader",
+        "grader_version",
+        "choice",
+        "hides_test",
+    ),
     *("run_id", "counted_as", "planned_epochs", "alerts", "stage_seconds", "mid_epoch", "dev_mid_epoch"),
 )
 

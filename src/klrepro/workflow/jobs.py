@@ -22,6 +22,7 @@ from klrepro.train.supervisor.smoke_test import SmokeTest
 from klrepro.util.errors import KlreproError, brief
 from klrepro.util.files import write_atomically, write_json
 from klrepro.util.locks import locked
+from klrepro.util.paths import run_folder
 from klrepro.util.terminal import INTERRUPTED, errors_as_messages, printable, say
 from klrepro.workflow.request import read_request
 from klrepro.workflow.review import published_folder, reviewed_folder
@@ -56,7 +57,7 @@ def smoke_test(workflow: Workflow, arm: str) -> None:
 
 def train(workflow: Workflow, arm: str, seed: str) -> None:
     run = next(run for run in workflow.plan.runs if (run.arm, run.seed) == (arm, int(seed)))
-    if (record := workflow.record_of(run)).is_finished():
+    if (record := workflow.record_of(run)).is_finished() and not workflow.extends(run):
         say(f"{record.folder} is finished, so it is kept as it is.")
     else:
         if TIME_LIMIT in os.environ:
@@ -81,6 +82,10 @@ def report(workflow: Workflow) -> None:
 
     say(headline(_write_reports(workflow)))
     say(f"The report is {workflow.results / 'report.html'}")
+    scratch = workflow.folders.scratch / workflow.plan.folder
+    if exports := sorted(scratch.glob(f"{run_folder('*', '*')}/*/export")):
+        place = exports[0] if len(exports) == 1 else scratch / "ARM/seed-N/ID/export"
+        say(f"The trained models are in {place}. Copy them before you delete scratch; `klrepro clean` keeps them.")
 
 
 def figure(workflow: Workflow, path: str) -> None:
@@ -119,11 +124,11 @@ def _reporting_what_there_is_on_failure(workflow: Workflow) -> Iterator[None]:
 def _report_so_far(workflow: Workflow) -> None:
     """A verdict need not wait for the baselines. A report that fails here is no reason to stop the runs."""
     try:
-        claims = _write_reports(workflow)["claims"]
+        summary = _write_reports(workflow)
     except (KlreproError, OSError) as error:
         return say(f"The report could not be brought up to date: {error}")
-    for claim in claims:
-        if claim["verdict"] != "not tested":
+    for claim in summary["claims"]:
+        if claim["verdict"] != "not tested" and not summary["hides_test"]:
             say(f"The claim '{claim['id']}': {claim['verdict']}. {claim['reason']}")
     say(f"The report so far is {workflow.results / 'report.html'}")
 

@@ -24,6 +24,7 @@ from klrepro.share.client import HOW_TO_LOG_IN
 from klrepro.tasks.graders import find_grader
 from klrepro.tasks.gsm8k import find_file
 from klrepro.tasks.prepare import TASKS, load_splits, rows_left_out
+from klrepro.train.supervisor.extension import check_extension, is_extension
 from klrepro.train.supervisor.preflight import check_disk, check_model_fits
 from klrepro.train.supervisor.records import check_same_recipe
 from klrepro.util.errors import InputError
@@ -44,7 +45,7 @@ _WHAT_FORCING_DOES = (
 
 
 def open_workflow(config: Mapping[str, Any], invocation: Invocation) -> tuple[Workflow, Allocation]:
-    """Plans the study and says what it will cost. It writes nothing, and works on any machine."""
+    """Plans the study and says what it will cost. It works on any machine."""
     with errors_as_messages():
         if invocation.is_inside_a_job:  # Snakemake reads the Snakefile again there
             os.environ[SCHEDULER_PID] = str(os.getpid())
@@ -71,6 +72,9 @@ def open_workflow(config: Mapping[str, Any], invocation: Invocation) -> tuple[Wo
         if at_once > 1:
             os.environ["TTY_INTERACTIVE"] = "0"  # for Rich: several runs' progress bars would overwrite each other
         _announce(workflow, reason, machine, at_once)
+        if not invocation.only_looks:
+            for run in filter(workflow.extends, workflow.plan.runs):  # or Snakemake would see nothing to do
+                workflow.run_marker(run.arm, run.seed).unlink(missing_ok=True)
         if invocation.forced and len(workflow.unfinished_runs) < len(workflow.plan.runs):
             say(_WHAT_FORCING_DOES)
         return workflow, Allocation(hardware, at_once, invocation.submits_jobs)
@@ -176,7 +180,7 @@ def _check_inputs(workflow: Workflow) -> None:
 def _check_earlier_runs(workflow: Workflow, request: Request) -> None:
     """The report takes in every run in the folder, so each must have the recipe that is asked for now."""
     for waiting in workflow.unfinished_runs:
-        if (status := workflow.run_marker(waiting.arm, waiting.seed)).exists():
+        if (status := workflow.run_marker(waiting.arm, waiting.seed)).exists() and not workflow.extends(waiting):
             raise InputError(f"{status} says that the run has ended, but its record does not. Remove that file.")
     planned = {(run.arm, run.seed): run for run in workflow.plan.runs}
     for record in filter(RunRecord.has_progress, find_records(workflow.results)):
@@ -187,7 +191,10 @@ def _check_earlier_runs(workflow: Workflow, request: Request) -> None:
             planned.get((old.arm, old.seed))
             or one_of_each_arm(make_plan(workflow.config["study"], same_run).runs)[old.arm]
         )
-        check_same_recipe(record, run)
+        if (old.arm, old.seed) in planned and is_extension(record, run):
+            check_extension(record, run, workflow.plan.scratch_folder(run, workflow.folders))
+        else:
+            check_same_recipe(record, run)
 
 
 def _announce(workflow: Workflow, reason: str, machine: Machine, at_once: int) -> None:

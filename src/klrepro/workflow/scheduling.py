@@ -16,6 +16,17 @@ TIME_LIMIT = "KLREPRO_JOB_MINUTES"
 PLAN_FILE = "KLREPRO_PLAN_FILE"
 REVIEWS = ("verify", "publish")
 
+_ONLY_LOOKING = (
+    "dryrun",
+    "dag",
+    "rulegraph",
+    "filegraph",
+    "summary",
+    "detailed_summary",
+    "list_rules",
+    "report",
+    "lint",
+)
 _JOB_EVENTS = ("job_info", "job_finished", "progress")  # the jobs report their own progress
 _SCHEDULER_CHATTER = (
     "Select jobs",
@@ -86,6 +97,8 @@ class Invocation:
     """The rules and files that are to be made again."""
     makes_report: bool = False
     """Snakemake's own, with --report."""
+    only_looks: bool = False
+    """No job will run, as with --dag or --summary."""
 
     @property
     def only_reviews(self) -> bool:
@@ -108,6 +121,7 @@ def read_invocation() -> Invocation:
         train_minutes=_minutes(arguments.set_resources.get("train", {}).get("runtime")),
         forced=[*(arguments.forcerun or ()), *["reproduce"] * (arguments.forceall or arguments.force)],
         makes_report=bool(arguments.report or arguments.reporter),
+        only_looks=any(getattr(arguments, flag, None) for flag in _ONLY_LOOKING),
     )
 
 

@@ -13,15 +13,17 @@ from klrepro.models.prepare import PreparedModel
 from klrepro.plan.choice import without_missing_engines
 from klrepro.plan.describe import cost_as_text
 from klrepro.plan.estimate import estimate_cost, one_of_each_arm
+from klrepro.plan.faults import plan_naming_all_faults
 from klrepro.plan.fit import describe_fit, fit_study
-from klrepro.plan.runs import Plan, Run, data_folder, make_plan
+from klrepro.plan.runs import Plan, Run, data_folder
 from klrepro.plan.verl_config.algorithms import ALGORITHMS
-from klrepro.record.planned_runs import PlannedRuns, read_planned_runs, write_planned_runs
+from klrepro.record.planned_runs import read_planned_runs, write_planned_runs
 from klrepro.record.store import RunRecord, find_records
 from klrepro.record.study_model import prepare_study_model
 from klrepro.share.client import Target, has_login, mode
 from klrepro.tasks.prepare import fingerprint_file, prepare_data
 from klrepro.tasks.problems import SPLITS, split_file
+from klrepro.train.supervisor.extension import is_extension
 from klrepro.train.supervisor.smoke_test import SmokeTest
 from klrepro.util.digests import digest_of_value
 from klrepro.util.errors import InputError
@@ -80,6 +82,9 @@ class Workflow:
     def record_of(self, run: Run) -> RunRecord:
         return RunRecord(self.plan.record_folder(run, self.folders))
 
+    def extends(self, run: Run) -> bool:
+        return is_extension(self.record_of(run), run)
+
     def run_marker(self, arm: str, seed: int | str) -> Path:
         return self.results / run_folder(arm, seed) / "status.txt"
 
@@ -124,7 +129,7 @@ class Workflow:
 
     @property
     def unfinished_runs(self) -> list[Run]:
-        return [run for run in self.plan.runs if not self.record_of(run).is_finished()]
+        return [run for run in self.plan.runs if not self.record_of(run).is_finished() or self.extends(run)]
 
     @property
     def smoke_tests(self) -> list[SmokeTest]:
@@ -173,7 +178,7 @@ class Workflow:
             runs = [*old.runs, *planned, *((manifest.arm, manifest.seed) for manifest in manifests)]
             seeds = {arm: sorted({seed for name, seed in runs if name == arm}) for arm in dict(runs)}
             not_run = {arm: why for arm, why in (old.not_run | self.plan.not_run).items() if arm not in seeds}
-            write_planned_runs(self.results, PlannedRuns(seeds=seeds, not_run=not_run))
+            write_planned_runs(self.results, old.model_copy(update={"seeds": seeds, "not_run": not_run}))
 
     pending_rehearsals, write_roster = pending_smoke_tests, record_planned_runs  # their released names
 
@@ -199,7 +204,7 @@ def plan_workflow(config: Mapping[str, Any]) -> Workflow:
     """For a config that names its study. Nothing is checked against the machine."""
     config = fitted(config)
     request = read_request(config)
-    plan = without_missing_engines(make_plan(config["study"], request.settings))
+    plan = without_missing_engines(plan_naming_all_faults(config["study"], request.settings))
     return Workflow(plan, request.folders, dict(config))
 
 

@@ -22,7 +22,10 @@ def study_of_targets(invocation: Invocation, results: Path) -> dict[str, str]:
 
 
 def record_targets(workflow: Workflow, invocation: Invocation) -> dict[str, Path]:
-    """The status file of the run behind each file of a record. A target outside the plan is refused."""
+    """For each target that no rule declares, the file to wait for. A target outside the plan is refused.
+
+    For a file of a record that is its run's status file, and for an absolute path the rules' own spelling of it.
+    """
     runs, found = {run.folder: run for run in workflow.plan.runs}, {}
     with errors_as_messages():
         for target, (name, *inside) in _places(invocation, workflow.folders.results).items():
@@ -32,6 +35,8 @@ def record_targets(workflow: Workflow, invocation: Invocation) -> dict[str, Path
                 raise InputError(f"{target} is of a run that is not planned. Add it with --config seeds=N or arms=A,B.")
             if folder in runs and inside[2:] in ([MANIFEST], [METRICS], [EVENTS]):
                 found[target] = workflow.run_marker(runs[folder].arm, runs[folder].seed)
+            elif Path(target) != (spelt := workflow.folders.results.joinpath(name, *inside)):
+                found[target] = spelt
     return found
 
 

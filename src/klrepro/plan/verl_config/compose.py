@@ -67,7 +67,33 @@ def compose_verl_config(
     recipe: Recipe, seed: int, model: str, data: Path, recovery: Settings | None = None
 ) -> VerlConfig:
     """verl's whole config for one run, resolved, as plain nested values. `recovery` overrides all the rest."""
-    config = copy.deepcopy(_verl_defaults("megatron" if recipe.engine == "megatron" else "dp"))
+    return _composed(recipe, seed, model, data, recovery)[1]
+
+
+def default_settings(engine: str = "fsdp2") -> Settings:
+    """verl's own, flattened and resolved."""
+    return dict(flatten(_resolved(_defaults_for(engine))))
+
+
+def explicit_settings(recipe: Recipe, seed: int, model: str, data: Path) -> Settings:
+    """Those that a command line needs, to get from verl's defaults to the recipe's config."""
+    config, resolved = _composed(recipe, seed, model, data, None)
+    before, after = (
+        dict(flatten(cast(VerlConfig, OmegaConf.to_container(each)))) for each in (_defaults_for(recipe.engine), config)
+    )
+    values = dict(flatten(resolved))
+    changed = (key for key, value in after.items() if key in values and (key not in before or before[key] != value))
+    return {key if key in before else f"++{key}": values[key] for key in changed}
+
+
+def _defaults_for(engine: str) -> DictConfig:
+    return _verl_defaults("megatron" if engine == "megatron" else "dp")
+
+
+def _composed(
+    recipe: Recipe, seed: int, model: str, data: Path, recovery: Settings | None
+) -> tuple[DictConfig, VerlConfig]:
+    config = copy.deepcopy(_defaults_for(recipe.engine))
     named, overridden = locations(model, data), {key.removeprefix("+") for key in recipe.verl}
     try:
         apply_settings(config, translate(recipe, seed) | named)
@@ -93,7 +119,7 @@ def compose_verl_config(
         if recipe.kl.placement != "reward":  # last, so that no setting meant for kl_ppo gives no_kl a penalty
             config.algorithm.kl_ctrl.kl_coef = 0.0
         apply_settings(config, recovery or {})
-        return _resolved(config)
+        return config, _resolved(config)
     except OmegaConfBaseException as error:
         raise InputError(f"verl's config cannot take these settings ({brief(error)})") from error
 
@@ -142,7 +168,8 @@ def _check_overrides(config: DictConfig, overrides: Settings) -> None:
             raise InputError(f"verl.{name} must be finite.")
         expected, given = _kind(current.get(name)), "a section" if value == {} else _kind(value)
         is_reference = isinstance(value, str) and value.startswith("${")
-        if expected and given and expected != given and not is_reference:
+        is_either = name.endswith(("target_modules", "exclude_modules")) and given in ("text", "a list")
+        if expected and given and expected != given and not (is_reference or is_either):
             raise InputError(f"verl.{name} takes {expected}, not {value!r}.")
         if name in _COUNTS and not (type(value) is int and value > 0):
             raise InputError(f"verl.{name} takes a whole number above 0, not {value!r}.")

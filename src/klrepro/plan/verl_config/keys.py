@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from klrepro.plan.verl_config.ignored import NEVER_READ, OVERRULED
 from klrepro.util.errors import HOW_TO_INSTALL_TRAINING, InputError, unknown_name
 from klrepro.util.files import read_json
 from klrepro.util.yaml_text import MAX_DEPTH, TOO_DEEP
@@ -27,6 +28,11 @@ READ_UNLISTED = (
 
 _MISPLACED = {
     r"custom_reward_function\.(.*)": r"verl.reward.custom_reward_function.\1",
+    r"reward_model\.reward_manager": "verl.reward.reward_manager.name",
+    r"reward_model\.num_workers": "verl.reward.num_workers",
+    r"reward_model\.(reward_kwargs.*)": r"+verl.reward.\1",
+    r"reward_model\.(sandbox_fusion\..*)": r"verl.reward.\1",
+    r"reward_model\.model\.path": "verl.reward.reward_model.model_path",
     r"(reward_model|sandbox_fusion)\.(.*)": r"verl.reward.\1.\2",
     r"ray_kwargs\.ray_init\..*": "--config ray=HOST:PORT, for a Ray that you start,",
     r"trainer\.default_local_dir": "--config scratch=DIR",
@@ -34,6 +40,7 @@ _MISPLACED = {
     r"actor_rollout_ref\.rollout\.(stop|stop_token_ids|stop_tokens)": "model.stop_tokens",
     r"critic\.((ppo|forward)_(micro_batch_size|max_token_len)).*": "critic.max_tokens",
 }
+_LEADS_NOWHERE = re.compile("|".join([*_MISPLACED, *NEVER_READ, *OVERRULED]))
 # Sections that verl hands on whole, to transformers, vLLM, TransferQueue or Nsight.
 _HANDED_ON = re.compile(
     r"(^|\.)((?!val_)\w+_kwargs|override_\w+|\w+_options|transfer_queue|mixed_precision|wrap_policy|lora|turbo_config)"
@@ -64,7 +71,14 @@ def check_key(key: str, listed: Mapping[str, Any]) -> None:
         raise InputError(f"The key verl.{name[:60]}... {TOO_DEEP}.")
     for pattern, right in _MISPLACED.items():
         if match := re.fullmatch(pattern, name):
-            raise InputError(f"verl.{name} would have no effect. Set {match.expand(right)} instead.")
+            right = match.expand(right)
+            moved = right.lstrip("+").removeprefix("verl.")
+            is_there = moved == right or _exists(handed_on_section(moved) or moved, listed)
+            if is_there and moved != right and moved not in listed:
+                right = f"+verl.{moved}"
+            raise InputError(
+                f"verl.{name} would have no effect. " + (f"Set {right} instead." if is_there else "Leave it out.")
+            )
     if name in listed:
         return
     if not _exists(handed_on_section(name) or name, listed):
@@ -86,6 +100,7 @@ def _exists(name: str, listed: Mapping[str, Any]) -> bool:
 
 def _suggestion(name: str, listed: Mapping[str, Any]) -> str:
     section, _, leaf = name.rpartition(".")
-    namesakes = [key for key in listed if key.endswith(f".{leaf}")]
+    usable = [key for key in listed if not _LEADS_NOWHERE.fullmatch(key)]
+    namesakes = [key for key in usable if key.endswith(f".{leaf}")]
     near = [key for key in namesakes if key.startswith(section.partition(".")[0])] or namesakes
-    return unknown_name("key", f"verl.{name}", [f"verl.{key}" for key in near or listed])
+    return unknown_name("key", f"verl.{name}", [f"verl.{key}" for key in near or usable])

@@ -6,7 +6,7 @@ from functools import partial
 
 from klrepro.report.parts import Table
 from klrepro.report.results import Results
-from klrepro.report.tables import comparisons, examples, quoted, scores, setup, training
+from klrepro.report.tables import comparisons, examples, grid, quoted, scores, setup, training
 
 # A change to the rows or the columns of one of these takes a new REPORT_VERSION. Their words may change freely.
 RECOMPUTED: dict[str, Callable[[Results], Table]] = {
@@ -25,6 +25,7 @@ RECOMPUTED: dict[str, Callable[[Results], Table]] = {
     "sampled_strict": partial(scores.sampled, "strict"),
     "sampled_lenient": partial(scores.sampled, "lenient"),
     "transfer": scores.transfer,
+    "grid": grid.grid,
     "examples": examples.examples,
     "comparisons": comparisons.final_scores,
     "tests_at_equal_samples": comparisons.tests_at_equal_samples,

@@ -18,15 +18,18 @@ from klrepro.util.outputs import write_outputs
 from klrepro.util.paths import nearest_existing
 
 
-def tabulate(arguments: Sequence[str], baseline: str | None = None, out: Path | None = None) -> dict[str, Any]:
+def tabulate(
+    arguments: Sequence[str], baseline: str | None = None, out: Path | None = None, split: str = "test"
+) -> dict[str, Any]:
     if out and not nearest_existing(out).is_dir():
         raise InputError(f"--out needs a folder, and {nearest_existing(out)} is a file.")
     protocol = load_protocol()
-    rows, notes = read_rows(find_places(arguments), protocol)
+    rows, notes = read_rows(find_places(arguments), protocol, split)
     base = None if baseline is None else find_baseline(rows, baseline)
     comparisons, pairing_notes = against_baseline(rows, base, protocol) if base else ([], [])
     found = {
         "scorer_version": SCORER_VERSION,
+        "split": split,
         "confidence": protocol.confidence,
         "rows": [_as_object(row) for row in rows],
         "baseline": base and base.label,
@@ -51,7 +54,9 @@ def _as_object(row: Row) -> dict[str, Any]:
         "arm": result.arm,
         "model": first.model.name,
         "dataset": first.dataset.name,
-        "n": first.problems["test"],
+        "n": first.problems[row.split],
+        "split": row.split,
+        "cell": first.report.cell,
         "problems": row.problems,
         "seeds": result.seeds,
         "steps": row.steps[-1],

@@ -46,7 +46,9 @@ def draw(rows: Sequence[Row], figure: Figure) -> None:
 def _panels(part: SubFigure, rows: Sequence[Row], styles: dict[str, Style]) -> None:
     """The title says what was tested, so that a small study's curve cannot pass for the claim's when it is copied."""
     models = ", ".join(dict.fromkeys(row["model"] for row in rows))
-    part.suptitle(_drawable(f"Model: {models}. Test: {rows[0]['n']:,} {rows[0]['dataset']} problems."), fontsize=8)
+    split = rows[0].get("split", "test")
+    title = f"Model: {models}. {split.capitalize()}: {rows[0]['n']:,} {rows[0]['dataset']} problems."
+    part.suptitle(_drawable(title), fontsize=8)
     grid = part.subplots(len(SCORES), len(_COSTS), sharex="col", sharey=True)
     for score, line in zip(SCORES, grid, strict=True):
         for cost, axes in zip(_COSTS, line, strict=True):
@@ -58,7 +60,7 @@ def _panels(part: SubFigure, rows: Sequence[Row], styles: dict[str, Style]) -> N
             axes.grid(axis="y", alpha=0.3, linewidth=0.5)
     for score, line in zip(SCORES, grid, strict=True):  # once all are drawn, since they share their limits
         for axes in line:
-            percent_axis(axes, f"{score.capitalize()} test accuracy")
+            percent_axis(axes, f"{score.capitalize()} {split} accuracy")
             axes.label_outer()
 
 

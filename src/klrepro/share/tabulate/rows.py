@@ -13,7 +13,7 @@ from klrepro.analysis.results import RunResult, read_runs
 from klrepro.protocol.rules import Protocol
 from klrepro.record.archive import ArchiveElsewhereError, opened
 from klrepro.record.manifest import Manifest
-from klrepro.record.planned_runs import read_planned_runs
+from klrepro.record.planned_runs import hides_test, read_planned_runs
 from klrepro.record.store import list_records
 from klrepro.share.tabulate.places import Place
 from klrepro.tasks import SCORER_VERSION
@@ -34,6 +34,7 @@ class Row:
     """By epoch, as a mean over seeds."""
     problems: str
     """The same for rows that were tested on the same problems."""
+    split: str = "test"
 
     @property
     def first(self) -> Manifest:
@@ -41,10 +42,10 @@ class Row:
 
     @property
     def tested_on(self) -> str:
-        return f"{self.first.problems['test']:,} {self.first.dataset.name} test problems ({self.problems})"
+        return f"{self.first.problems[self.split]:,} {self.first.dataset.name} {self.split} problems ({self.problems})"
 
 
-def read_rows(places: Sequence[Place], protocol: Protocol) -> tuple[list[Row], list[str]]:
+def read_rows(places: Sequence[Place], protocol: Protocol, split: str = "test") -> tuple[list[Row], list[str]]:
     """Also returns what a reader must be told about their runs."""
     read = cache(
         lambda study: read_runs(study, read_planned_runs(study), SCORER_VERSION) if list_records(study) else []
@@ -62,10 +63,14 @@ def read_rows(places: Sequence[Place], protocol: Protocol) -> tuple[list[Row], l
                 notes.append(str(error))
                 continue
             runs = [run for run in read(study) if place.arm in (None, run.manifest.arm)]
+            if split == "test" and hides_test(study, (run.manifest.config["recipe"] for run in runs)):
+                raise InputError(
+                    f"{place.study} hides its test scores. Use --split dev, or klrepro report --show-test."
+                )
             arms = group_by_arm(runs)
             for arm, ended in arms.items():
                 label = place.label if place.names_one and len(arms) == 1 else f"{place.label}: {arm}"
-                rows.append(_row(label, place.study, ended, protocol))
+                rows.append(_row(label, place.study, ended, protocol, split))
                 notes += _cautions(label, ended, protocol)
             notes += _left_out(replace(place, study=study), runs)
     if not rows:
@@ -76,20 +81,21 @@ def read_rows(places: Sequence[Place], protocol: Protocol) -> tuple[list[Row], l
     return rows, notes
 
 
-def _row(label: str, folder: Path, runs: list[RunResult], protocol: Protocol) -> Row:
-    problems = {_problems_of(run) for run in runs}
+def _row(label: str, folder: Path, runs: list[RunResult], protocol: Protocol, split: str) -> Row:
+    runs = [replace(run, test=getattr(run, split)) for run in runs]  # what follows reads `test`
+    problems = {_problems_of(run, split) for run in runs}
     if len(problems) > 1:
         raise InputError(f"The seeds of '{label}' answered different problems. Run: klrepro verify {folder}")
     result = average_arm(runs, protocol.confidence)
     evaluated = [[event["step"] for event in run.history.of("evaluation")] for run in runs]
     steps = [fmean(each[: epoch.epoch + 1][-1] for each in evaluated) for epoch in result.epochs]
-    return Row(label, folder, runs, result, steps, problems.pop())
+    return Row(label, folder, runs, result, steps, problems.pop(), split)
 
 
-def _problems_of(run: RunResult) -> str:
+def _problems_of(run: RunResult, split: str) -> str:
     """Not the data's revision alone, which also changes with the training problems and the prompt."""
     data = run.manifest.dataset
-    golds = sorted((answer.id, answer.gold) for answer in run.record.read_answers("test", 0))
+    golds = sorted((answer.id, answer.gold) for answer in run.record.read_answers(split, 0))
     grader = [run.manifest.grader.model_dump()] if run.manifest.grader else []
     return digest_of_value([data.name if data.name in _FIXED_IDS else data.revision, golds, *grader])[:8]
 

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from klrepro.record.scores import SCORES
-from klrepro.report.escaping import csv_text, markdown_text, one_line
+from klrepro.report.escaping import csv_text, csv_value, markdown_text, one_line
 from klrepro.report.latex import latex_table
 from klrepro.report.parts import Section, Table
 from klrepro.report.render import section_as_markdown
+from klrepro.report.repeat import as_typed
 from klrepro.util.numbers import number, percent, points
 
 Found = dict[str, Any]
@@ -41,12 +42,25 @@ def as_csv(found: Found) -> str:
 def _tables(found: Found) -> list[Table]:
     level = f"{found['confidence']:.0%} intervals"
     caption = (
-        f"Test accuracy before training and at the last epoch, and the gain in points, with {level} over problems and "
-        f"seeds. Steps and training samples are means over seeds. Scorer version {found['scorer_version']}."
+        f"{found.get('split', 'test').capitalize()} accuracy before training and at the last epoch, and the gain in "
+        f"points, with {level} over problems and seeds. Steps and training samples are means over seeds. "
+        f"Scorer version {found['scorer_version']}."
     )
     differ = len({row["problems"] for row in found["rows"]}) > 1  # then the table itself says so, wherever it is copied
-    header = ["Arm", *["Problems"] * differ, "Seeds", "Steps", "Samples", "Score", "Start", "End", "Gain"]
-    tables = [Table(header, [_scores(row, score, differ) for row in found["rows"] for score in SCORES], caption)]
+    keys = _varied_keys(found)
+    header = [
+        "Arm",
+        *(["Problems"] if differ else []),
+        *keys,
+        "Seeds",
+        "Steps",
+        "Samples",
+        "Score",
+        "Start",
+        "End",
+        "Gain",
+    ]
+    tables = [Table(header, [_scores(row, score, differ, keys) for row in found["rows"] for score in SCORES], caption)]
     if found["comparisons"]:
         caption = (
             f"Final scores minus those of '{found['baseline']}', in points, paired by seed and by problem, with "
@@ -63,12 +77,17 @@ def _tables(found: Found) -> list[Table]:
     return tables
 
 
-def _scores(row: Found, score: str, names_problems: bool) -> list[str]:
-    about = [row["label"], *[f"{row['n']:,} {row['dataset']}"] * names_problems]
+def _varied_keys(found: Found) -> list[str]:
+    return list(dict.fromkeys(key for row in found["rows"] for key in row.get("cell", {})))
+
+
+def _scores(row: Found, score: str, names_problems: bool, keys: Sequence[str]) -> list[str]:
+    about = [row["label"], f"{row['n']:,} {row['dataset']}"] if names_problems else [row["label"]]
+    about += [as_typed(row["cell"].get(key, "-")) for key in keys]
     about += [str(len(row["seeds"])), f"{row['steps']:,.0f}", f"{row['samples']:,.0f}"]
     start, end = (percent(each[score], each[f"{score}_interval"]) for each in (row["epochs"][0], row["epochs"][-1]))
     after = [end, points(row["gain"][score]["difference"], row["gain"][score]["interval"])] if row["gain"] else []
-    return [*(cell * (score == SCORES[0]) for cell in about), score, start, *(after or ["-", "-"])]
+    return [*(cell if score == SCORES[0] else "" for cell in about), score, start, *(after or ["-", "-"])]
 
 
 def _comparison(found: Found, label: str, score: str) -> Found:
@@ -85,6 +104,7 @@ def _csv_line(row: Found, found: Found) -> dict[str, object]:
         "steps": f"{row['steps']:.10g}",
         "samples": f"{row['samples']:.12g}",
     }
+    line |= {csv_text(key): csv_value(row["cell"].get(key, "")) for key in _varied_keys(found)}
     values: dict[str, float | None] = {}
 
     def add(name: str, value: float | None, interval: Sequence[float] | None) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from klrepro.plan.runs import Run
-from klrepro.record.history import ANSWERS_TO_A_BREACH, LAUNCHES, History, Line
+from klrepro.record.history import ANSWERS_TO_A_BREACH, EXTENDED, LAUNCHES, History, Line
 from klrepro.record.identity import started_as
 from klrepro.record.scratch import Scratch
 from klrepro.record.store import RunRecord
@@ -56,7 +56,7 @@ def see_through(
 
 
 def _note_launch(attempt: Attempt, record: RunRecord, tell: Tell, differences: Line) -> None:
-    before = record.history().last(*LAUNCHES, *ANSWERS_TO_A_BREACH, "out_of_memory", "failure")
+    before = record.history().last(*LAUNCHES, *ANSWERS_TO_A_BREACH, EXTENDED, "out_of_memory", "failure")
     if before is None:
         record.append_event(0, "start", **(started_as(record.read_manifest()) if record.exists() else {}))
         return

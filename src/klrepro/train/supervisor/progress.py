@@ -39,7 +39,9 @@ class Progress:
                 return
             self._on_step(step)
             yield self._line(steps[:step], so_far[-1])
-            if not step and (meaning := self._explain_start(so_far[-1]["strict"]["test"])):
+            if not (step or self._run.recipe.running.hide_test) and (
+                meaning := self._explain_start(so_far[-1]["strict"]["test"])
+            ):
                 yield f"{self._label}  {meaning}"
             yield from (f"{self._label}  alert: {_alert(line)}" for line in history.of("alert") if line["step"] == step)
             if step and SAVE_SECONDS in steps[step - 1] and (spacing := self._spacing(steps[:step])):
@@ -64,8 +66,9 @@ class Progress:
             f"epoch {epoch_of(step, run.steps_per_epoch)}/{run.epochs}",
             f"step {step:{len(str(run.steps))}}/{run.steps}",
             f"dev {evaluation['strict']['dev']:6.1%}",
-            f"test {evaluation['strict']['test']:6.1%}",
         ]
+        if not run.recipe.running.hide_test:
+            parts.append(f"test {evaluation['strict']['test']:6.1%}")
         if steps:
             parts += [
                 f"KL {float(steps[-1][REFERENCE_KL]):.4f}",

@@ -25,6 +25,7 @@ from klrepro.record.store import RunRecord, list_records
 from klrepro.tasks.graders import find_grader
 from klrepro.tasks.problems import EVALUATED_SPLITS, Splits, read_splits
 from klrepro.train.supervisor.attempts import Tell, see_through
+from klrepro.train.supervisor.extension import check_extension, is_extension, reopen, set_aside_shorter_export
 from klrepro.train.supervisor.launcher import Launcher
 from klrepro.train.supervisor.preflight import check_start
 from klrepro.train.supervisor.records import differences, new_manifest, open_record
@@ -62,15 +63,21 @@ def supervise_run(
     with_sdpa = {} if run.recipe.eval_only else settings_without_flash_attn(run.recipe, dict(flatten(run.verl)))
     find_grader(run.recipe.data.grader).check_ready()
     tell = teller(label)
-    lock = record.folder.with_name(f".{record.folder.name}.lock")
     with (
-        locked(lock, _LOCK_PATIENCE_SECONDS, f"Another command is training {record.folder}. Wait for it, or end it."),
+        locked(
+            record.lock, _LOCK_PATIENCE_SECONDS, f"Another command is training {record.folder}. Wait for it, or end it."
+        ),
         lease_for(run.recipe.hardware, whole_machine, tell) as machine,
     ):
-        if record.is_finished():
+        is_extended = is_extension(record, run)
+        if record.is_finished() and not is_extended:
             return
         fresh = new_manifest(plan, run, model, splits, machine)
+        if is_extended:
+            check_extension(record, run, scratch_parent)
+            reopen(record, fresh)
         manifest, scratch = open_record(record, run, fresh, scratch_parent)
+        set_aside_shorter_export(record, scratch, run.steps)
         if run.recipe.eval_only:
             # The answers wait outside the run's own scratch folder, so that the next command continues them.
             _evaluate_start(run, record, model, splits, machine, scratch_parent / manifest.start_id, tell)
@@ -118,7 +125,8 @@ def _evaluate_start(
         record.write_answers(split, 0, of_split)
         strict[split] = Scored.of(of_split).share("strict")
     record.append_event(0, "evaluation", epoch=0, strict=strict)
-    tell(f"dev {strict['dev']:.1%}  test {strict['test']:.1%}")
+    shown = ["dev"] if run.recipe.running.hide_test else EVALUATED_SPLITS
+    tell("  ".join(f"{split} {strict[split]:.1%}" for split in shown))
 
 
 def close_record(record: RunRecord, manifest: Manifest, run: Run, splits: Splits, scratch: Scratch) -> Manifest:

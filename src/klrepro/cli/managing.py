@@ -1,0 +1,64 @@
+"""Commands that show what there is, and tidy up."""
+
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from klrepro.cli.common import AsJson, show
+from klrepro.util.terminal import say
+
+app = typer.Typer()
+
+
+@app.command("list")
+def list_packaged(
+    kind: Annotated[
+        Literal["studies", "arms", "tasks", "graders", "keys"] | None, typer.Argument(help="By default all.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show the packaged studies, arms, tasks and graders, and each recipe key with its meaning."""
+    from klrepro.workflow.catalogue import catalogue, describe_catalogue
+
+    show({name: entries for name, entries in catalogue().items() if kind in (None, name)}, describe_catalogue, as_json)
+
+
+@app.command()
+def status(
+    folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="A study's folder, or a folder of them.")] = Path(
+        "results"
+    ),
+    as_json: AsJson = False,
+) -> None:
+    """Show each run's state, step, last scores and time left."""
+    from klrepro.workflow.status import describe_statuses, find_statuses
+
+    statuses = find_statuses(folder)
+    show({"runs": list(map(asdict, statuses))}, lambda _: describe_statuses(statuses), as_json)
+
+
+@app.command()
+def clean(
+    scratch: Annotated[Path, typer.Option(metavar="DIR", help="The folder to clean.")] = Path("scratch"),
+    results: Annotated[Path, typer.Option(metavar="DIR", help="Where its runs' records are.")] = Path("results"),
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one object. It removes only with --yes.")] = False,
+) -> None:
+    """List finished runs' checkpoints and logs, ask, and remove them. Models stay."""
+    from klrepro.util.paths import Folders
+    from klrepro.workflow.clean import describe_leftovers, find_leftovers, remove_leftovers
+
+    folders = Folders(results, scratch)
+    leftovers = find_leftovers(folders)
+    show({"leftovers": list(map(asdict, leftovers)), "removed": yes}, lambda _: describe_leftovers(leftovers), as_json)
+    if not leftovers or (as_json and not yes):
+        return
+    if not yes:
+        say("Remove these? [y/N]")
+        yes = sys.stdin.readline().strip().lower() in ("y", "yes")
+    if yes:
+        remove_leftovers(leftovers, folders)
+    say("They are removed." if yes else "Nothing was removed.")

@@ -1,0 +1,1 @@
+"""From a plain verl command to a study, and back."""
