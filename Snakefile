@@ -13,7 +13,7 @@ from klrepro.workflow.preflight import open_workflow, start_workflow
 from klrepro.workflow.resubmission import FailedJobs
 from klrepro.workflow.review import open_review
 from klrepro.workflow.scheduling import read_invocation
-from klrepro.workflow.targets import record_targets
+from klrepro.workflow.targets import files_to_wait_for
 
 min_version("9.27")
 

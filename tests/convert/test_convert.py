@@ -99,7 +99,8 @@ def test_an_export_imports_back_as_the_same_training(arm, model_folder):
     before, after = make_plan("mini", settings).runs[0], make_plan("back.yaml").runs[0]
     is_of_the_maths = ("actor_rollout_ref.actor.", "algorithm.", "data.max_", "data.train_batch", "data.seed")
     is_of_the_maths += ("critic.optim", "critic.ppo_mini") if arm == "kl_ppo" else ()
-    assert [key for key in differing_keys(before.verl, after.verl) if key.startswith(is_of_the_maths)] == []
+    differing = {key for key in differing_keys(before.verl, after.verl) if key.startswith(is_of_the_maths)}
+    assert differing <= {"algorithm.kl_ctrl.horizon"}  # which a fixed coefficient does not read
 
 
 def test_the_exported_reward_pays_what_the_arm_did_with_its_helper(tmp_path):

@@ -14,7 +14,8 @@ pytestmark = pytest.mark.slow
 
 def test_it_goes_on_from_its_checkpoint_and_keeps_the_earlier_model(workspace, model_folder):
     def reproduce(epochs, target="reproduce"):
-        settings = f"set={SMALL} epochs={epochs} running.keep_checkpoints=true running.samples=0 lora.rank=2 reward=random actor.lr=1e-3"
+        settings = f"set={SMALL} epochs={epochs} running.keep_checkpoints=true running.samples=0"
+        settings += " lora.rank=2 reward=random actor.lr=1e-3"
         outcome = workspace.reproduce("study=mini", "arms=grpo", f"model={model_folder}", settings, target=target)
         assert outcome.exit_code == 0, outcome.output
         return outcome.output

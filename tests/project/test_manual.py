@@ -26,6 +26,9 @@ def test_the_reviewers_commands_work_in_the_light_install(tmp_path):
         done = subprocess.run(command, shell=True, cwd=checkout, env=environment, capture_output=True, text=True)
         assert done.returncode == ("exits with 1" in comment), (command, done.stdout, done.stderr)
         assert "Traceback" not in done.stderr
+    example = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)[0]
+    printed = subprocess.check_output([tmp_path / "light/bin/python", "-c", example], cwd=checkout, env=environment)
+    assert re.search(rb"lenient.*Name: output", printed, re.DOTALL)
     assert (tmp_path / "light/bin/klrepro").exists()
     assert not (tmp_path / "contacts.txt").exists()
 
@@ -42,6 +45,7 @@ def test_the_examples_of_new_arms_and_studies_can_be_planned(tmp_path, monkeypat
     assert make_plan("mini", {"arms": "fixed_kl"}).runs[0].verl["algorithm"]["kl_ctrl"]["type"] == "fixed"
     assert make_plan("small.yaml").recipe.model.name == "Qwen/Qwen2.5-1.5B-Instruct"
     assert [run.recipe.kl.coef for run in make_plan("coefficient.yaml", {"seeds": 1}).runs] == [0.001, 0.01]
+    assert "grpo-lr_0.0001-samples_5" in {run.arm for run in make_plan("rates.yaml").runs}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))

@@ -46,10 +46,10 @@ rule train:
 
 
 # So that a record's file or an absolute path can be asked for, each is the name of a rule that waits for it.
-for record_file, status_file in record_targets(study, invocation).items():
+for target, files in files_to_wait_for(study, invocation).items():
 
     rule:
         name:
-            record_file
+            target
         input:
-            status_file,
+            files,

@@ -85,7 +85,7 @@ def audit(
     ] = None,
     as_json: AsJson = False,
     more: Annotated[
-        list[Path] | None, typer.Argument(metavar="[LOG]...", help="With --versus: more logs of the same arm.")
+        list[Path] | None, typer.Argument(metavar="LOG", help="With --versus: more logs of the same arm.")
     ] = None,
     versus: Annotated[
         list[Path] | None,
@@ -106,7 +106,7 @@ def audit(
     if (versus or entry) and (baseline or out or (entry and (versus or as_json))):
         raise InputError("--versus goes only with --json, and --entry with no other option.")
     if versus:
-        return show(audit_arms([log, *map(Path, more or [])], versus, protocol), describe_arms, as_json)
+        return show(audit_arms([log, *(more or [])], versus, protocol), describe_arms, as_json)
     if entry:
         return print(draft_entries(log), end="")
     plots = out or (None if as_json else Path("results/audit", log.stem))

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from typer.core import TyperGroup
+from typer.core import TyperArgument, TyperGroup
 
 EXAMPLES = {
     "Run a study": {
@@ -34,12 +34,18 @@ EXAMPLES = {
 }
 
 
+def _no_type(ctx: Any) -> None:
+    """Typer prints an argument's Python type after its name, and has no setting to leave it out."""
+
+
 class CommandsByJob(TyperGroup):
     def get_command(self, ctx: Any, cmd_name: str) -> Any:
         command = super().get_command(ctx, cmd_name)
         for examples in EXAMPLES.values():
             if command and cmd_name in examples:
                 command.epilog = f"\b\nExample: {examples[cmd_name]}"  # \b keeps it on one line
+                for argument in (each for each in command.params if isinstance(each, TyperArgument)):
+                    vars(argument)["display_type_rich"] = _no_type
         return command
 
     def format_commands(self, ctx: Any, formatter: Any) -> None:

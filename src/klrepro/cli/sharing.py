@@ -60,7 +60,7 @@ def pack(
 @app.command()
 def tabulate(
     folders: Annotated[
-        list[str], typer.Argument(metavar="[LABEL=]DIR...", help="A study's folder, an arm's, or a folder of studies.")
+        list[str], typer.Argument(metavar="[LABEL=]DIR", help="A study's folder, an arm's, or a folder of studies.")
     ],
     baseline: Annotated[
         str | None, typer.Option(metavar="ROW", help="Pair the other rows with this one, by seed.")

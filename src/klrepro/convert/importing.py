@@ -60,7 +60,7 @@ def import_script(script: Path, out: Path) -> Imported:
     except (TypeError, ZeroDivisionError) as error:
         raise InputError(f"{script} gives one of verl's sizes a value that is no size ({brief(error)}).") from None
     seed = translation.take("data.seed")
-    study = {"purpose": f"the recipe of {script.name}", "seeds": [seed] if type(seed) is int else 1}
+    study: dict[str, Any] = {"purpose": f"the recipe of {script.name}", "seeds": [seed] if type(seed) is int else 1}
     study["variants"] = {translation.recipe["algorithm"]: {"arm": "kl_ppo"}}  # that arm changes nothing
     rest = {key: value for key, value in overrides.values.items() if key not in translation.used}
     recipe = _with_verl_settings(study, translation.recipe, rest, defaults, overrides.left_out) | data
@@ -128,9 +128,7 @@ def _data(translation: Translation) -> Settings:
             "dev": held_out,
             "test": len(found.test or ()) or held_out,
         }
-        translation.notes.append(
-            f"The last {held_out} training problems are held out as dev, and whole batches are trained."
-        )
+        translation.notes.append(f"Dev is taken from the training file (data.dev: {held_out}), and batches are whole.")
     return {f"data.{key}": value for key, value in (files | sizes).items()}
 
 

@@ -107,6 +107,9 @@ class Translation:
         self.recipe["engine"] = "megatron" if self.take("model_engine") == "megatron" else strategy
         self.recipe |= {"hardware.device": "cuda" if is_on_gpus else "cpu", "hardware.ranks": ranks}
         self.recipe["hardware.host_memory_gb"] = _HOST_GB_A_GPU * per_node if is_on_gpus else 8
+        if self.recipe["rollout.tensor_parallel"] > ranks:
+            self.recipe["rollout.tensor_parallel"] = ranks
+            self.notes.append(f"The tensor parallel size was above the number of GPUs, and is now {ranks}.")
         if is_on_gpus:
             self.notes.append(
                 f"A script names no memory. Cards of 80 GB are assumed, and {_HOST_GB_A_GPU} GB of the host's for each."

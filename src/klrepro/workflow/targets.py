@@ -40,6 +40,20 @@ def record_targets(workflow: Workflow, invocation: Invocation) -> dict[str, Path
     return found
 
 
+def files_to_wait_for(workflow: Workflow, invocation: Invocation) -> dict[str, list[Path]]:
+    """As `record_targets`, and the unfinished runs for a report that is there already.
+
+    Snakemake makes no missing input of a file that exists, so it would call that report up to date.
+    """
+    found = {target: [file] for target, file in record_targets(workflow, invocation).items()}
+    unfinished = [workflow.run_marker(run.arm, run.seed) for run in workflow.unfinished_runs]
+    for target, place in _places(invocation, workflow.folders.results).items():
+        file = workflow.folders.results.joinpath(*place)
+        if unfinished and file in workflow.reports and file.exists():
+            found[target] = [file, *unfinished]
+    return found
+
+
 def _places(invocation: Invocation, results: Path) -> dict[str, tuple[str, ...]]:
     paths = {target: Path(os.path.relpath(target, results)) for target in (*invocation.targets, *invocation.forced)}
     return {target: path.parts for target, path in paths.items() if len(path.parts) > 1 and path.parts[0] != ".."}
