@@ -36,6 +36,10 @@ recipe:
   data.test_source: null
   data.sha256: null
   data.skip_remainder: false
+  data.skip_faulty: false
+  data.system: null
+  data.grader: number
+  data.grader_sha256: null
   actor.lr: 1.0e-6
   actor.mini_batch: 256
   actor.entropy_bonus: 0.0

@@ -80,7 +80,7 @@ def test_svamp_is_downloaded_once(svamp_folder, tmp_path, monkeypatch):
     monkeypatch.setattr("klrepro.tasks.svamp.URL", (tmp_path / "absent").as_uri())
     with pytest.raises(InputError, match="Could not download SVAMP"):
         load_svamp()
-    for source in (svamp_folder / "SVAMP.json", tmp_path / "absent"):
+    for source in (svamp_folder / "SVAMP.json", tmp_path / "absent/SVAMP.json"):
         monkeypatch.setattr("klrepro.tasks.svamp.URL", source.as_uri())
         assert load_svamp() == load_svamp(svamp_folder)
 

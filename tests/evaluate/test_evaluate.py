@@ -94,6 +94,7 @@ def test_on_a_gpu_vllm_gets_settings_that_it_accepts(tmp_path, evaluation, token
             model=vllm.EngineArgs(model, **settings).create_model_config(), card=os.environ["CUDA_VISIBLE_DEVICES"]
         )
         assert not vllm.envs.VLLM_USE_FLASHINFER_SAMPLER  # it would take nvcc
+        assert 0.4 < settings["gpu_memory_utilization"] < 0.5  # half of the card is free
 
         def generate(prompts, sampling, use_tqdm):
             seen.update(sampling=sampling, longest=max(len(prompt["prompt_token_ids"]) for prompt in prompts))
@@ -102,6 +103,7 @@ def test_on_a_gpu_vllm_gets_settings_that_it_accepts(tmp_path, evaluation, token
         return SimpleNamespace(generate=generate)
 
     monkeypatch.setattr(vllm, "LLM", engine_without_a_gpu)
+    monkeypatch.setattr("torch.cuda.mem_get_info", lambda: (40, 80))
     with mock.patch.dict(os.environ):
         answers = answer_problems(replace(evaluation, gpu=Gpu("3", "", "", 80, 9)), tmp_path / "a.jsonl", print)
     assert (answers[0].output, answers[0].finish_reason, seen["card"]) == ("7", "stop", "3")

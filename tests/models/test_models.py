@@ -64,7 +64,7 @@ def test_a_study_keeps_to_the_commit_that_it_first_resolved(model_folder, tmp_pa
         return shutil.copytree(model_folder, tmp_path / branches.get(revision, revision), dirs_exist_ok=True)
 
     def commit_for(study, **changed):
-        model = make_plan("paper", {"seeds": 1}).recipe.model.model_copy(update=changed)
+        model = make_plan("paper", {"seeds": 1}).recipe.model.model_copy(update={"revision": "main"} | changed)
         return prepare_study_model(model, tmp_path / study, print).revision
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)
@@ -72,4 +72,4 @@ def test_a_study_keeps_to_the_commit_that_it_first_resolved(model_folder, tmp_pa
     branches["main"] = "second"
     assert (commit_for("paper"), commit_for("another"), commit_for("paper", revision="v2")) == ("first", "second", "v2")
     write_record(tmp_path / "copied", "paper")
-    assert commit_for("copied/paper") == "1"
+    assert commit_for("copied/paper", revision=make_plan("paper").recipe.model.revision) == "1"

@@ -150,12 +150,16 @@ def test_verl_accepts_the_config(run, config):
     reference = {key: value for key, value in reference.items() if not key.startswith("log_prob_")}  # as verl's worker
     reference = omega_conf_to_dataclass(reference | {"ppo_micro_batch_size_per_gpu": run.recipe.micro_batch})
     assert {role.engine.strategy for role in (actor, critic, reference)} == {"fsdp2"}
-    assert actor.engine.optimizer_offload == critic.engine.optimizer_offload == (run.arm != "grpo")
+    assert (
+        actor.engine.optimizer_offload
+        == critic.engine.optimizer_offload
+        == (run.arm != "grpo" and not run.recipe.lora.rank)
+    )
     assert actor.engine.entropy_from_logits_with_chunking
     assert critic.engine.seed == run.seed
     assert critic.ppo_infer_max_token_len_per_gpu >= config.data.max_prompt_length + config.data.max_response_length
     for model in (omega_conf_to_dataclass(section.model), critic.model):
-        assert model.use_remove_padding
+        assert model.use_remove_padding == run.recipe.packing
         assert model.hf_config.hidden_size == PUBLISHED[run.recipe.model.name]["hidden_size"]
     assert omega_conf_to_dataclass(config.algorithm).kl_ctrl.target_kl == 0.02
 
@@ -237,7 +241,7 @@ def test_vllm_accepts_the_sampling_settings(run, config, server, tokenizer, temp
             sampling, **row, data_source="train", session_id=0, global_steps=1, extra_info={"id": "a"}
         )
 
-    server.engine = SimpleNamespace(generate=answer)
+    server.engine = SimpleNamespace(generate=answer, list_loras=mock.AsyncMock(return_value=[]))
     if reason == "abort":
         with pytest.raises(RuntimeError, match="aborted after 3"):
             asyncio.run(roll_out())

@@ -19,7 +19,10 @@ POSTS_CARDS = {"gpus": [{"name": "A100", "memory_gb": 85}]}
 
 
 def run(seed, scores=(), arm="", **training):
-    scored = [SimpleNamespace(share=lambda _, score=score: score) for score in scores]
+    scored = [  # every problem is alike, so that only the seeds vary
+        SimpleNamespace(share=lambda _, score=score: score, strict=[score] * 50, lenient=[score] * 50)
+        for score in scores
+    ]
     manifest = SimpleNamespace(seed=seed, status="complete", problems={"test": 1319}, hardware=POSTS_CARDS)
     methods = {"at": scored.__getitem__, "has_collapsed": lambda rule: False}
     return SimpleNamespace(
@@ -29,7 +32,7 @@ def run(seed, scores=(), arm="", **training):
 
 def study(**ended):
     epochs = [SimpleNamespace(epoch=epoch, strict=0, lenient=0) for epoch in (0, 1)]
-    arms = {arm: SimpleNamespace(epochs=epochs, seeds=runs) for arm, runs in ended.items()}
+    arms = {arm: SimpleNamespace(arm=arm, epochs=epochs, seeds=runs) for arm, runs in ended.items()}
     return SimpleNamespace(protocol=PROTOCOL, ended=ended, arms=arms)
 
 
@@ -87,7 +90,9 @@ def test_a_detectable_difference_is_found_by_the_p_that_stands_beside_it(monkeyp
         return compare_arms(arms, PROTOCOL)[0]
 
     detectable = first_pair(spread * np.array([-1, -1, 0, 1, 1])).smallest_detectable
-    monkeypatch.setattr("klrepro.analysis.comparisons.smallest_detectable", lambda *_: None)  # it is the slow part
+    monkeypatch.setattr(
+        "klrepro.protocol.crossed.CrossedMean.smallest_detectable", lambda *_: None
+    )  # it is the slow part
     found = [first_pair(random.normal(detectable, spread, 5)).p_holm <= 0.05 for _ in range(300)]
     assert np.mean(found) == pytest.approx(PROTOCOL.power, abs=0.06)
 

@@ -213,7 +213,7 @@ def _changes(old: Recipe, new: Recipe) -> list[str]:
 
 def epoch_of(step: int, steps_per_epoch: int) -> int:
     """Steps and epochs count from 1; step 0 and epoch 0 are the time before training."""
-    return -(-step // steps_per_epoch)
+    return -(-step // steps_per_epoch) if step else 0  # a study that trains nothing may have no whole batch
 
 
 def data_folder(data: Data) -> Path:
