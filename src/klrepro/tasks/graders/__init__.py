@@ -41,7 +41,7 @@ def gold_in(row: Row, value: Any, grader: Grader) -> str:
     if row.dot_may_group and grader is NUMBER and _GROUPED_OR_DECIMAL.search(shown):
         raise InputError(
             f"{row.place}: the gold {shown[:40]} is ambiguous. With semicolons between the cells, it may have a "
-            "thousands or a decimal point. Write 1234 or 1.2340."
+            "thousands or a decimal point. Write thousands without one, and decimals as in 1.25 or 1.2510."
         )
     try:
         return grader.read_gold(value)
