@@ -20,7 +20,7 @@ POSTS_CARDS = {"gpus": [{"name": "A100", "memory_gb": 85}]}
 
 def run(seed, scores=(), arm="", **training):
     scored = [  # every problem is alike, so that only the seeds vary
-        SimpleNamespace(share=lambda _, score=score: score, strict=[score] * 50, lenient=[score] * 50)
+        SimpleNamespace(share=lambda _, score=score: score, strict=[score] * 1319, lenient=[score] * 1319)
         for score in scores
     ]
     manifest = SimpleNamespace(seed=seed, status="complete", problems={"test": 1319}, hardware=POSTS_CARDS)
