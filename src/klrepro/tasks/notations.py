@@ -55,13 +55,21 @@ _REWRITES: list[tuple[str, str, str | Callable[[re.Match[str]], str]]] = [
     ),
 ]
 _COMPILED = [(re.compile(sign), re.compile(pattern), new) for sign, pattern, new in _REWRITES]
-_ANY_SIGN = re.compile(r"[\\√π^:,eE](?:(?<=[\\√π^])|(?<=\d.)(?=[-+\d]))")
+# One pattern each, since `re` skips ahead to a single character much faster than to one of a class.
+_BETWEEN_DIGITS = [re.compile(rf"{sign}(?<=\d.)[-+\d]") for sign in ":,eE"]
 
 
 def with_plain_numbers(text: str) -> str:
-    if not _ANY_SIGN.search(text):
+    if not _has_a_sign(text):
         return text
     for sign, pattern, new in _COMPILED:
         if sign.search(text):
             text = pattern.sub(new, text)
     return text
+
+
+def _has_a_sign(text: str) -> bool:
+    if "\\" in text or "^" in text or "√" in text or "π" in text:
+        return True
+    colon, comma, small_e, capital_e = _BETWEEN_DIGITS
+    return bool(colon.search(text) or comma.search(text) or small_e.search(text) or capital_e.search(text))

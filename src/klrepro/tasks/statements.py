@@ -47,6 +47,8 @@ class Statement(NamedTuple):
 
 
 def find_statements(text: str) -> Iterator[Statement]:
+    if not ("####" in text or "\\" in text or "nswer" in text or "NSWER" in text or "答" in text):
+        return  # every marker has one of these, and `in` is several times as fast as the pattern
     for marker in _MARKER.finditer(text):
         start, end = marker.span()
         before, after = text[max(0, start - _REACH) : start], text[end : end + _REACH]

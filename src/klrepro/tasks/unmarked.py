@@ -1,6 +1,5 @@
 """The answer of a text that marks none. It is told from the givens by arithmetic, and not by words."""
 
-import re
 from collections.abc import Sequence
 from fractions import Fraction
 
@@ -8,13 +7,13 @@ from klrepro.tasks.answer_end import without_afterword
 from klrepro.tasks.numerals import NUMBER, SENTENCE_END, values_in
 from klrepro.tasks.statements import last_claim
 
-_LEFT_WITH = re.compile(r"(?:(?<=left)|(?<=leaves us)) with(?= )")  # elsewhere 'with 2' is a circumstance
 _REACH = 1500  # characters at the end that are read for earlier numbers, so that time stays linear
 _RECENT = 8  # numbers from which a result can follow
 
 
 def unmarked_answer(text: str) -> Fraction | None:
-    text = _LEFT_WITH.sub("", text) if " with " in text else text
+    # Elsewhere 'with 2' is a circumstance.
+    text = text.replace("left with ", "left ").replace("leaves us with ", "leaves us ")
     concluded = without_afterword(text)
     answer = _last_result(concluded)
     if answer is not None and len(concluded) < len(text) and (later := _last_result(text)) is not None:
