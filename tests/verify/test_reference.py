@@ -81,13 +81,13 @@ def test_all_of_them_fit_in_30_mb():
     assert sum(path.stat().st_size for path in REFERENCE_RESULTS.rglob("*") if path.is_file()) <= 30_000_000
 
 
-def test_the_readme_says_of_each_study_whether_it_has_results():
-    rows = dict(re.findall(r"^\| `(\w+)` \|(.*)", (ROOT / "README.md").read_text(), re.MULTILINE))
+def test_the_manual_says_of_each_study_whether_it_has_results():
+    rows = dict(re.findall(r"^\| `(\w+)` \|(.*)", (ROOT / "docs/studies.md").read_text(), re.MULTILINE))
     assert set(rows) == {path.stem for path in RECIPES.glob("studies/*.yaml")}
     for name, row in rows.items():
         has_results = REFERENCE_RESULTS / name in STUDIES
         says_it_has_none = "**Not run" in row or "No reference result" in row
-        assert (f"(results/reference/{name}/report.md)" in row, says_it_has_none) == (has_results, not has_results)
+        assert (f"(../results/reference/{name}/report.md)" in row, says_it_has_none) == (has_results, not has_results)
 
 
 def test_the_readmes_headline_is_the_miniatures():
