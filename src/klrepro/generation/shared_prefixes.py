@@ -12,7 +12,8 @@ from typing import Any
 import torch
 
 MIN_WIDTH = 256
-"""In a narrower model, moving tokens about costs more than the products that it saves."""
+"""In a narrower model, moving tokens about costs as much as a good part of the products."""
+_MIN_SAVING_IF_NARROW = 0.2
 
 
 @dataclass(frozen=True)
@@ -28,9 +29,9 @@ class _DistinctTokens:
 
 def share_prefixes(model: Any) -> None:
     """`model` is one of transformers', with or without an adapter inside it."""
-    if model.config.hidden_size < MIN_WIDTH or getattr(model.config, "attention_dropout", 0):
+    if getattr(model.config, "attention_dropout", 0):
         return
-    hooks = _Hooks()
+    hooks = _Hooks(_MIN_SAVING_IF_NARROW if model.config.hidden_size < MIN_WIDTH else 0)
     model.base_model.register_forward_pre_hook(hooks.read_batch, with_kwargs=True)
     for layer in _token_wise_layers(model):
         layer.register_forward_pre_hook(hooks.gather)
@@ -49,7 +50,8 @@ def _token_wise_layers(module: torch.nn.Module) -> list[torch.nn.Module]:
 
 
 class _Hooks:
-    def __init__(self) -> None:
+    def __init__(self, min_saving: float) -> None:
+        self._min_saving = min_saving
         # It is kept until the next batch, since gradient checkpointing runs layers again in the backward pass.
         self._distinct: _DistinctTokens | None = None
         self._has_gathered = False
@@ -61,7 +63,7 @@ class _Hooks:
         if tokens is None or positions is None or positions.shape != tokens.shape or is_continued:
             self._distinct = None
         else:
-            self._distinct = _find_distinct(tokens, positions, kwargs.get("attention_mask"))
+            self._distinct = _find_distinct(tokens, positions, kwargs.get("attention_mask"), self._min_saving)
 
     def gather(self, layer: Any, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
         distinct = self._distinct
@@ -77,8 +79,10 @@ class _Hooks:
         return None
 
 
-def _find_distinct(tokens: torch.Tensor, positions: torch.Tensor, mask: torch.Tensor | None) -> _DistinctTokens | None:
-    """None if no token repeats. In a packed row, a sequence begins wherever the positions jump."""
+def _find_distinct(
+    tokens: torch.Tensor, positions: torch.Tensor, mask: torch.Tensor | None, min_saving: float
+) -> _DistinctTokens | None:
+    """None if it saves no more than `min_saving`. In a packed row, a sequence begins wherever the positions jump."""
     is_real = torch.ones_like(tokens) if mask is None else mask
     numbers: dict[tuple[int | None, int, int], int] = {}  # by the distinct token before it, its position and its id
     first_places: list[int] = []
@@ -95,6 +99,6 @@ def _find_distinct(tokens: torch.Tensor, positions: torch.Tensor, mask: torch.Te
                 first_places.append(len(of_place))
             before, next_position = numbers[key], position + 1
             of_place.append(before)
-    if len(first_places) == len(of_place):
+    if len(first_places) >= (1 - min_saving) * len(of_place):
         return None
     return _DistinctTokens(tokens.shape, torch.tensor(first_places), torch.tensor(of_place))
