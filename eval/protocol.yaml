@@ -75,6 +75,7 @@ problems: sha256:87741ec55f1912575cb7042d322b91d9ee8b53c14df922c191014316c78e6e1
 harmless_changes:
   - micro_batch
   - packing
+  - arithmetic
   - save_every
   - eval_every # verdicts read only the epochs
   - lora.alpha # without a rank there is no adapter

@@ -23,6 +23,7 @@ micro_batch: 32
 engine: fsdp2
 packing: true
 precision: auto
+arithmetic: auto
 reward: strict
 format_score: 0.0
 save_every: null

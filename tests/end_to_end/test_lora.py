@@ -78,7 +78,10 @@ def test_a_checkpoint_holds_only_what_is_trained(story):
 
 @pytest.mark.parametrize("arm", ARMS)
 def test_the_export_and_its_adapter_are_the_trained_model(story, arm):
-    export, start = story.space.scratch(f"mini/{arm}/seed-1").export, story.space.folder / "data/prepared/mini-model"
+    export, start = (
+        story.space.scratch(f"mini/{arm}/seed-1").export,
+        story.space.folder / "data/prepared/mini-model-portable",
+    )
     tokens, load = torch.arange(40, 60)[None], AutoModelForCausalLM.from_pretrained
     merged, untrained = load(export)(tokens).logits, load(start)(tokens).logits
     assert torch.allclose(merged, PeftModel.from_pretrained(load(start), export / "adapter")(tokens).logits, atol=1e-3)

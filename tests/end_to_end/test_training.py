@@ -162,7 +162,7 @@ def test_forcing_every_job_rescores_but_never_retrains(space, record):
 
 
 def test_a_new_seed_is_refused_if_the_starting_model_has_changed(space, record):
-    with (space.folder / "data/prepared/mini-model/config.json").open("a") as config:
+    with (space.folder / "data/prepared/mini-model-portable/config.json").open("a") as config:
         config.write("\n")
     refused = space.reproduce(*CONFIG, "seeds=2")
     assert refused.exit_code == 2

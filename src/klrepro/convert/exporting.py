@@ -12,6 +12,7 @@ from typing import Any
 from jinja2 import Template
 
 from klrepro.generation.backends import backend_of
+from klrepro.machine.arithmetic import arithmetic_of
 from klrepro.models.prepare import prepare_model
 from klrepro.plan.faults import plan_naming_all_faults
 from klrepro.plan.runs import Run
@@ -60,7 +61,7 @@ def export_arm(study: str, arm: str | None, out: Path, settings: Mapping[str, An
             _write_problems(folder / f"data/{split}.parquet", split, problems)
         model = str(recipe.model.local_folder() or recipe.model.name)
         if model == MINI_MODEL:
-            shutil.copytree(prepare_model(recipe.model, say).folder, folder / "model")
+            shutil.copytree(prepare_model(recipe.model, say, arithmetic_of(recipe)).folder, folder / "model")
             model = "./model"
         write_atomically(folder / SCRIPT, _script(run, _settings(run, model), losses))
         (folder / SCRIPT).chmod(0o755)

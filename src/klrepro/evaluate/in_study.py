@@ -9,6 +9,7 @@ from pathlib import Path
 from klrepro.evaluate.answering import Evaluation, TooLongError, answer_in_a_new_process, answer_problems
 from klrepro.generation.backends import backend_of
 from klrepro.generation.engines import VllmEngine
+from klrepro.machine.arithmetic import arithmetic_of
 from klrepro.machine.hardware import Gpu, detect_machine
 from klrepro.machine.leases import lease_any
 from klrepro.models.prepare import PreparedModel
@@ -43,7 +44,7 @@ def evaluate_study(plan: Plan, folders: Folders) -> None:
     """Does only what has not been done."""
     run, results = plan.runs[0], folders.results / plan.folder
     start_id = RunRecord(plan.record_folder(run, folders)).read_manifest().start_id
-    model = cache(lambda: prepare_study_model(run.recipe.model, results, say))
+    model = cache(lambda: prepare_study_model(run.recipe.model, results, say, arithmetic_of(run.recipe)))
     start = _Subject("starting model", run, model, START, start_id, 0, results, folders.scratch / plan.folder)
     _evaluate_baseline(start)
     exports = [export for run in plan.runs if (export := _export_of(plan, run, folders))]

@@ -1,6 +1,7 @@
 """The miniature's starting model: a tiny Qwen2, trained on worked solutions until it is partly right."""
 
 import itertools
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from statistics import fmean
@@ -119,3 +120,7 @@ def _accuracies(model: Any, tokenizer: Any, problems: Sequence[Problem], end_ids
     outputs = tokenizer.batch_decode([completion.token_ids for completion in completions], skip_special_tokens=True)
     golds = [problem.gold for problem in problems]
     return fmean(map(strict_score, outputs, golds)), fmean(map(lenient_score, outputs, golds))
+
+
+if __name__ == "__main__":
+    train_mini_model(Path(sys.argv[1]), print)

@@ -2,20 +2,26 @@
 
 import os
 import shutil
+import subprocess
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from klrepro.machine.arithmetic import thread_limits, usual_arithmetic, variables_for
+from klrepro.machine.processes import die_with_parent
 from klrepro.models.files import weight_files
-from klrepro.recipe.schema import MINI_MODEL, Model
+from klrepro.recipe.schema import MINI_MODEL, Arithmetic, Model
 from klrepro.util.digests import digest_of_file, digest_of_value
-from klrepro.util.errors import InputError, brief
+from klrepro.util.errors import InputError, KlreproError, brief
 from klrepro.util.hub import how_to_get_access
 from klrepro.util.locks import locked
 from klrepro.util.paths import PREPARED
 
 _MODEL_FILES = ("*.json", "*.safetensors", "*.txt", "*.jinja", "*.model")
+_MINI_FOLDERS = {"native": "mini-model", "portable": "mini-model-portable"}
+_MINI_THREADS = 2  # on any machine, since their number decides the order of sums
 _HOW_TO_SUPPLY = "Pass model=DIR, where DIR holds the model's config.json, tokenizer and safetensors files."
 
 
@@ -33,11 +39,11 @@ def quiet_hub(progress_bars: bool) -> None:
         os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 
 
-def prepare_model(model: Model, report: Callable[[str], None]) -> PreparedModel:
-    """Downloads or trains the model unless that has been done."""
+def prepare_model(model: Model, report: Callable[[str], None], arithmetic: Arithmetic | None = None) -> PreparedModel:
+    """Downloads or trains the model unless that has been done. The miniature is portable unless told otherwise."""
     folder = model.local_folder()
     if model.name == MINI_MODEL:
-        folder = _mini_model(report)
+        folder = _mini_model(arithmetic or usual_arithmetic(), report)
     if folder is None:
         snapshot = _download(model)
         return PreparedModel(snapshot, snapshot.name)
@@ -70,14 +76,28 @@ def _download(model: Model) -> Path:
     return snapshot
 
 
-def _mini_model(report: Callable[[str], None]) -> Path:
-    folder = PREPARED.resolve() / "mini-model"
+def _mini_model(arithmetic: Arithmetic, report: Callable[[str], None]) -> Path:
+    folder = PREPARED.resolve() / _MINI_FOLDERS[arithmetic]
     with locked(folder.with_suffix(".lock")):  # another command may be training it
         if not folder.exists():
-            from klrepro.models.mini import train_mini_model
-
             partial = folder.with_suffix(".partial")
             shutil.rmtree(partial, ignore_errors=True)
-            train_mini_model(partial, report)
+            report(_train_mini_model(partial, arithmetic))
             partial.rename(folder)
     return folder
+
+
+def _train_mini_model(folder: Path, arithmetic: Arithmetic) -> str:
+    """In a new process, since torch may have chosen its kernels in this one. Returns what it said."""
+    done = subprocess.run(
+        [sys.executable, "-m", "klrepro.models.mini", str(folder)],
+        env=os.environ | variables_for(arithmetic) | thread_limits(_MINI_THREADS),
+        capture_output=True,
+        text=True,
+        preexec_fn=die_with_parent,
+        check=False,
+    )
+    if done.returncode:
+        cause = done.stderr.strip().rpartition("\n")[2] or f"It ended with exit code {done.returncode}."
+        raise KlreproError(f"Could not train the starting model. {cause}")
+    return done.stdout.strip()

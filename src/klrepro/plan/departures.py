@@ -1,5 +1,6 @@
 """How a run differs from the packaged study that it is a smaller copy of."""
 
+from klrepro.machine.arithmetic import arithmetic_of
 from klrepro.plan.runs import Plan, Run
 from klrepro.recipe.load import flatten, load_packaged_study, load_recipe
 from klrepro.recipe.own_files import public_recipe
@@ -24,7 +25,7 @@ def _departures(run: Run, name: str, reasons: dict[str, str]) -> list[Departure]
     original = load_recipe(study, run.arm if run.arm in study.arms else study.arms[0], {})
     theirs, ours = (
         dict(flatten(public_recipe(recipe).model_dump() | {"precision": recipe.dtype}))
-        | {"rollout.engine": recipe.rollout_engine}
+        | {"rollout.engine": recipe.rollout_engine, "arithmetic": arithmetic_of(recipe)}
         for recipe in (original, run.recipe)
     )
     return [

@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from klrepro.machine.arithmetic import arithmetic_of
 from klrepro.machine.hardware import has_bfloat16
 from klrepro.plan.checks import check_recipe, hardware_obstacle
 from klrepro.plan.dead_settings import check_settings_take_effect
@@ -145,6 +146,8 @@ def make_plan(study_name: str, settings: Mapping[str, Any] | None = None, left_o
         raise InputError(f"A verl. setting is checked against verl, which is not installed. {HOW_TO_INSTALL_TRAINING}")
     if len({(r.model.name, r.model.revision, data_folder(r.data), r.hardware) for r in recipes.values()}) > 1:
         raise InputError("The arms of a study must share their model, their problems and their hardware.")
+    if len({recipe.arithmetic for recipe in recipes.values()}) > 1:
+        raise InputError("The arms of a study must share their arithmetic, which decides the starting model.")
     if len({recipe.eval_only for recipe in recipes.values()}) > 1:
         raise InputError("An arm with eval_only cannot go with arms that train. Each of those evaluates the start too.")
     not_run = {arm: obstacle for arm, recipe in recipes.items() if (obstacle := hardware_obstacle(recipe))}
@@ -175,8 +178,9 @@ def make_plan(study_name: str, settings: Mapping[str, Any] | None = None, left_o
 
 
 def _recipe_for_this_machine(study: Study, arm: str, settings: Mapping[str, Any], left_out: Collection[str]) -> Recipe:
-    """The record must say which precision 'fastest' was."""
+    """The record must say which arithmetic 'auto' was, and which precision 'fastest'."""
     recipe = load_recipe(study, arm, settings, left_out)
+    recipe = recipe.model_copy(update={"arithmetic": arithmetic_of(recipe)})
     if recipe.precision != "fastest":
         return recipe
     is_fast = recipe.hardware.device == "cuda" or has_bfloat16()
@@ -208,6 +212,8 @@ def changed_since(stored: Mapping[str, Any], run: Run) -> list[str]:
 def _changes(old: Recipe, new: Recipe) -> list[str]:
     """Naming what 'auto' stands for is no change."""
     is_same = {"rollout.engine": old.rollout_engine == new.rollout_engine, "precision": old.dtype == new.dtype}
+    # 'auto' follows these two, and their change is named already.
+    is_same["arithmetic"] = (old.model.name, old.hardware.device) != (new.model.name, new.hardware.device)
     return [key for key in changed_keys(old.model_dump(), new.model_dump()) if not is_same.get(key)]
 
 

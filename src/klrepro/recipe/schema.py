@@ -19,6 +19,7 @@ Share = Annotated[float, Field(ge=0, le=1)]
 
 RolloutEngine = Literal["vllm", "torch"]
 Precision = Literal["bfloat16", "float32"]
+Arithmetic = Literal["portable", "native"]
 
 ReportSection = Literal[
     "accuracy",
@@ -283,6 +284,11 @@ class Recipe(Section):
     """Of the passes, the rollouts and the export. Trained weights and Adam stay float32.
 
     'auto' is bfloat16 on GPUs only. 'fastest' is bfloat16 also on a processor that has it; a plan fills in which.
+    """
+    arithmetic: Arithmetic | Literal["auto"] = "native"
+    """'portable' gives the same bits on every x86-64 processor with AVX2. 'native' takes this one's fastest kernels.
+
+    'auto' is portable for the miniature on such a processor; a plan fills in which.
     """
     format_score: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """What the reward 'strict' gives a wrong answer in the right format, as in verl. No reported score includes it."""

@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
+from klrepro.recipe.schema import Arithmetic
 from klrepro.record import FORMAT
 from klrepro.util.digests import digest_of_value
 
@@ -83,6 +84,10 @@ class Manifest(BaseModel):
     seconds: float | None = None
     files: dict[str, str] = {}
     """SHA-256 of every other file of the record, once the run has ended."""
+
+    @property
+    def arithmetic(self) -> Arithmetic:
+        return self.config["recipe"].get("arithmetic", "native")
 
     @property
     def start_id(self) -> str:

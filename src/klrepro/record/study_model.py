@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from klrepro.models.prepare import PreparedModel, prepare_model
-from klrepro.recipe.schema import MINI_MODEL, Model
+from klrepro.recipe.schema import MINI_MODEL, Arithmetic, Model
 from klrepro.record.store import find_records
 from klrepro.util.files import read_json, write_json
 from klrepro.util.locks import locked
@@ -12,10 +12,12 @@ from klrepro.util.locks import locked
 _COMMITS = ".model-commits.json"
 
 
-def prepare_study_model(model: Model, study_folder: Path, report: Callable[[str], None]) -> PreparedModel:
+def prepare_study_model(
+    model: Model, study_folder: Path, report: Callable[[str], None], arithmetic: Arithmetic | None = None
+) -> PreparedModel:
     """The first job to ask resolves the revision. The commit goes with the study's folder."""
     if model.name == MINI_MODEL or model.local_folder():
-        return prepare_model(model, report)
+        return prepare_model(model, report, arithmetic)
     note, asked = study_folder / _COMMITS, f"{model.name}@{model.revision}"
     with locked(note.with_suffix(".lock")):
         commits = read_json(note) if note.exists() else {}

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from klrepro.evaluate.in_study import evaluate_study
+from klrepro.machine.arithmetic import use_arithmetic_of
 from klrepro.machine.hardware import detect_machine
 from klrepro.machine.processes import stop_with
 from klrepro.models.prepare import quiet_hub
@@ -148,7 +149,9 @@ _JOBS = {job.__name__: job for job in (*_STUDY_JOBS, verify, publish)}
 
 def _run(job: Callable[..., None], options: argparse.Namespace) -> None:
     if job in _STUDY_JOBS:
-        job(read_workflow(options.plan) if options.plan else plan_workflow(options.config), *options.arguments)
+        workflow = read_workflow(options.plan) if options.plan else plan_workflow(options.config)
+        use_arithmetic_of(workflow.plan.recipe)
+        job(workflow, *options.arguments)
     else:
         job(read_workflow(options.plan).config if options.plan else options.config)
 

@@ -64,7 +64,7 @@ def open_workflow(config: Mapping[str, Any], invocation: Invocation) -> tuple[Wo
         hardware = workflow.plan.recipe.hardware
         _check_placement(workflow, request, invocation)
         _check_inputs(workflow)
-        _check_earlier_runs(workflow, request)
+        _check_earlier_runs(workflow)
         if invocation.submits_jobs:
             hardware = _for_a_job(workflow, machine, invocation.train_minutes or JOB_MINUTES)
         here = 1 if request.cluster else machine.runs_at_once(hardware, workflow.plan.recipe.running.threads)
@@ -177,7 +177,7 @@ def _check_inputs(workflow: Workflow) -> None:
         check_folder(folder)
 
 
-def _check_earlier_runs(workflow: Workflow, request: Request) -> None:
+def _check_earlier_runs(workflow: Workflow) -> None:
     """The report takes in every run in the folder, so each must have the recipe that is asked for now."""
     for waiting in workflow.unfinished_runs:
         if (status := workflow.run_marker(waiting.arm, waiting.seed)).exists() and not workflow.extends(waiting):
@@ -186,7 +186,7 @@ def _check_earlier_runs(workflow: Workflow, request: Request) -> None:
     for record in filter(RunRecord.has_progress, find_records(workflow.results)):
         old = record.read_manifest()
         arms = [old.arm, *(arm for arm, _ in planned)]  # a setting may have its effect only in one of the others
-        same_run = request.settings | {"arms": arms, "first_seed": old.seed, "seeds": 1}
+        same_run = read_request(workflow.config).settings | {"arms": arms, "first_seed": old.seed, "seeds": 1}
         run = (
             planned.get((old.arm, old.seed))
             or one_of_each_arm(make_plan(workflow.config["study"], same_run).runs)[old.arm]

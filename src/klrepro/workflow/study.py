@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from klrepro.machine.arithmetic import arithmetic_of
 from klrepro.machine.hardware import Machine, detect_machine
 from klrepro.models.prepare import PreparedModel
 from klrepro.plan.choice import without_missing_engines
@@ -77,7 +78,7 @@ class Workflow:
             prepare_data(data, self.data_folder, self.folders.of_task(data.name))
 
     def prepare_model(self) -> PreparedModel:
-        return prepare_study_model(self.plan.recipe.model, self.results, say)
+        return prepare_study_model(self.plan.recipe.model, self.results, say, arithmetic_of(self.plan.recipe))
 
     def record_of(self, run: Run) -> RunRecord:
         return RunRecord(self.plan.record_folder(run, self.folders))
@@ -205,7 +206,18 @@ def plan_workflow(config: Mapping[str, Any]) -> Workflow:
     config = fitted(config)
     request = read_request(config)
     plan = without_missing_engines(plan_naming_all_faults(config["study"], request.settings))
-    return Workflow(plan, request.folders, dict(config))
+    workflow = Workflow(plan, request.folders, dict(config))
+    if "arithmetic" not in request.settings and _began_with_other_arithmetic(workflow):
+        return plan_workflow(config | {"set": request.settings | {"arithmetic": "native"}})
+    return workflow
+
+
+def _began_with_other_arithmetic(workflow: Workflow) -> bool:
+    """A study of the miniature that began with native arithmetic keeps it, and so its starting model."""
+    if workflow.plan.recipe.arithmetic == "native":
+        return False
+    begun = filter(RunRecord.has_progress, find_records(workflow.results))
+    return any(record.read_manifest().arithmetic == "native" for record in begun)
 
 
 def read_workflow(plan_file: Path) -> Workflow:

@@ -254,7 +254,10 @@ def _on_gpus(recipe: Recipe) -> Settings:
 
 
 def _on_cpu(recipe: Recipe) -> Settings:
+    # Plain AdamW takes its square root from MKL, whose last bit depends on the processor.
+    fused = {f"{role}.optim.override_optimizer_config": {"fused": True} for role in (ACTOR, "critic")}
     return {
+        **(fused if recipe.arithmetic == "portable" else {}),
         f"{ACTOR}.use_torch_compile": False,
         **{f"{engine}.use_torch_compile": False for engine in engines(recipe)},
         **sdpa(),

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from klrepro.models.prepare import prepare_model
+from klrepro.models.prepare import PreparedModel, prepare_model
 from klrepro.recipe.load import RECIPES
 from klrepro.recipe.schema import Model
 from klrepro.record.scratch import ADAPTER
@@ -29,7 +29,7 @@ def as_plain_model(name: str, base: str | None, tell: Callable[[str], None]) -> 
     if folder.resolve().name == ADAPTER and (folder.resolve().parent / "config.json").exists() and not base:
         return str(folder.resolve().parent)  # an export, which has this adapter merged in
     needs_a_start = not is_checkpoint or (folder / "lora_train_meta.json").exists()
-    start = prepare_model(_starting_model(folder, base), tell) if needs_a_start else None
+    start = _starting_model(folder, base, tell) if needs_a_start else None
     files = [path for pattern in ("model_*.pt", "adapter_*") for path in sorted(folder.glob(pattern))]
     digest = digest_of_value([*map(digest_of_file, files), start and start.revision])[:12]
     label = folder.resolve().parent.name if folder.name == "actor" else folder.resolve().name
@@ -41,17 +41,17 @@ def as_plain_model(name: str, base: str | None, tell: Callable[[str], None]) -> 
     return str(target.resolve())
 
 
-def _starting_model(folder: Path, base: str | None) -> Model:
-    name, revision = base, "main"
+def _starting_model(folder: Path, base: str | None, tell: Callable[[str], None]) -> PreparedModel:
+    name, revision, arithmetic = base, "main", None
     if not name and (folder / "adapter_config.json").exists():
         name = read_json(folder / "adapter_config.json").get("base_model_name_or_path")
     elif not name and len(parts := folder.resolve().parts) > 7:  # STUDY/ARM/seed-N/ID/checkpoints/STEP/actor
         record = RunRecord(Folders().results.joinpath(*parts[-7:-4]))
         if record.exists() and (manifest := record.read_manifest()).run_id == parts[-4]:
-            name, revision = manifest.model.name, manifest.model.revision
+            name, revision, arithmetic = manifest.model.name, manifest.model.revision, manifest.arithmetic
     if not name or (not base and name.startswith("local/")):
         raise InputError(f"{folder} holds only an adapter. Name the model that it was trained from, with --base.")
-    return Model(name=name, revision=revision, stop_tokens=[])
+    return prepare_model(Model(name=name, revision=revision, stop_tokens=[]), tell, arithmetic)
 
 
 def _write(folder: Path, target: Path, start: Path | None, is_checkpoint: bool) -> None:

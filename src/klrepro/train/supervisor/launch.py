@@ -13,6 +13,7 @@ from typing import Any, cast
 from omegaconf import OmegaConf
 
 from klrepro.generation.backends import backend_of, takes_turns
+from klrepro.machine.arithmetic import arithmetic_of, thread_limits, variables_for
 from klrepro.machine.hardware import Machine
 from klrepro.models.shape import read_shape
 from klrepro.plan.runs import Run
@@ -180,8 +181,9 @@ def worker_variables(run: Run, machine: Machine, folder: Path) -> dict[str, str]
     if plug_ins := list(filter(None, [platform, backend.plug_in, os.environ.get("VERL_USE_EXTERNAL_MODULES")])):
         variables["VERL_USE_EXTERNAL_MODULES"] = ",".join(plug_ins)
     if needs.device == "cpu":
-        return variables | _thread_limits(run.recipe.running.threads or threads) | _cpu_variables()
-    return variables | _thread_limits(min(threads, _MAX_THREADS_BESIDE_GPUS))
+        variables |= variables_for(arithmetic_of(run.recipe))
+        return variables | thread_limits(run.recipe.running.threads or threads) | _cpu_variables()
+    return variables | thread_limits(min(threads, _MAX_THREADS_BESIDE_GPUS))
 
 
 def _cpu_variables() -> dict[str, str]:
@@ -191,8 +193,3 @@ def _cpu_variables() -> dict[str, str]:
         "TOKENIZERS_PARALLELISM": "false",
         **ALLOCATOR_VARIABLES,
     }
-
-
-def _thread_limits(threads: int) -> dict[str, str]:
-    # Snakemake sets these to the whole job's cores, which every rank would then take.
-    return dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(threads))

@@ -1,0 +1,55 @@
+"""Portable arithmetic: the same bits on every x86-64 processor with AVX2.
+
+Left alone, torch, MKL and oneDNN each choose kernels by processor, and those add in different orders.
+"""
+
+import os
+from pathlib import Path
+
+from klrepro.recipe.schema import MINI_MODEL, Arithmetic, Recipe
+from klrepro.util.errors import InputError
+
+PORTABLE_VARIABLES = {
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "MKL_CBWR": "COMPATIBLE",  # the only one of MKL's code paths that AMD's processors take too
+    "MKL_DYNAMIC": "FALSE",  # or MKL takes fewer threads on fewer cores
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+}
+"""A process must have them before its first operation on a tensor."""
+
+
+def has_avx2() -> bool:
+    """torch's AVX2 kernels also use FMA."""
+    return {"avx2", "fma"} <= set(Path("/proc/cpuinfo").read_text().split())
+
+
+def usual_arithmetic() -> Arithmetic:
+    """Of the miniature, on this processor."""
+    return "portable" if has_avx2() else "native"
+
+
+def arithmetic_of(recipe: Recipe) -> Arithmetic:
+    """What 'auto' stands for here."""
+    is_miniature = recipe.model.name == MINI_MODEL and recipe.hardware.device == "cpu"
+    if recipe.arithmetic == "auto":
+        return usual_arithmetic() if is_miniature else "native"
+    if recipe.arithmetic == "portable" and not is_miniature:
+        raise InputError(f"arithmetic=portable is for the model '{MINI_MODEL}' on the CPU. Leave it at auto.")
+    if recipe.arithmetic == "portable" and not has_avx2():
+        raise InputError("arithmetic=portable needs an x86-64 processor with AVX2, and this one has none.")
+    return recipe.arithmetic
+
+
+def use_arithmetic_of(recipe: Recipe) -> None:
+    """For what this process evaluates by itself. It must not have used torch yet."""
+    if arithmetic_of(recipe) == "portable":
+        os.environ.update(PORTABLE_VARIABLES | thread_limits(recipe.running.threads or len(os.sched_getaffinity(0))))
+
+
+def variables_for(arithmetic: Arithmetic) -> dict[str, str]:
+    return dict(PORTABLE_VARIABLES) if arithmetic == "portable" else {}
+
+
+def thread_limits(threads: int) -> dict[str, str]:
+    # Snakemake sets these to the whole job's cores, which every rank would then take.
+    return dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(threads))
