@@ -1,12 +1,13 @@
 """Commands that check results: ours, or anybody's."""
 
+import sys
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
-from klrepro.cli.common import AsJson, GraderName, show
+from klrepro.cli.common import AsJson, GraderName, Gsm8k, Math500, Mbpp, Svamp, show
 from klrepro.util.errors import InputError
 from klrepro.util.terminal import say
 
@@ -35,6 +36,35 @@ def verify(
     found = {"ok": ok, "studies": list(map(asdict, studies)), "limits": LIMITS if ok else FAILURE}
     show(found, lambda _: describe_verifications(studies), as_json)
     raise typer.Exit(0 if ok else 1)
+
+
+@app.command()
+def replicate(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run's folder, or a study's folder or archive.")],
+    arm: Annotated[str | None, typer.Option(help="Which arm of a study. By default the first.")] = None,
+    seed: Annotated[int | None, typer.Option(help="Which seed. By default the lowest.")] = None,
+    model: Annotated[Path | None, typer.Option(metavar="DIR", help="The starting model, if it was a folder.")] = None,
+    files: Annotated[
+        Path, typer.Option(metavar="DIR", help="Where the run's own problems, reward and grader are.")
+    ] = Path(),
+    trust: Annotated[bool, typer.Option("--trust", help="Run the code that the record names.")] = False,
+    scratch: Annotated[Path, typer.Option(metavar="DIR", help="Where the new run goes.")] = Path("scratch"),
+    gsm8k: Gsm8k = None,
+    svamp: Svamp = None,
+    mbpp: Mbpp = None,
+    math500: Math500 = None,
+    as_json: AsJson = False,
+) -> None:
+    """Train a stored run again, and compare every answer and loss. Exit 1 if one that should repeat does not."""
+    from klrepro.models.prepare import quiet_hub
+    from klrepro.replicate import command
+    from klrepro.util.paths import Folders
+
+    quiet_hub(progress_bars=sys.stderr.isatty())
+    folders = Folders(scratch=scratch, gsm8k=gsm8k, svamp=svamp, mbpp=mbpp, math500=math500)
+    found = command.replicate(command.Request(folder, arm, seed, model, files, trust, folders))
+    show({"ok": found.ok, **asdict(found)}, lambda _: command.describe_replication(found), as_json)
+    raise typer.Exit(0 if found.ok else 1)
 
 
 @app.command()

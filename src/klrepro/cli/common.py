@@ -11,6 +11,9 @@ from klrepro.util.terminal import printable
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Gsm8k = Annotated[Path | None, typer.Option(metavar="DIR", help="A folder with GSM8K's files, in place of the hub.")]
+Svamp = Annotated[Path | None, typer.Option(metavar="DIR", help="A folder with SVAMP.json, in place of a download.")]
+Mbpp = Annotated[Path | None, typer.Option(metavar="DIR", help="A folder with mbpp.jsonl, likewise.")]
+Math500 = Annotated[Path | None, typer.Option(metavar="DIR", help="A folder with MATH-500's test.jsonl, likewise.")]
 GraderName = Annotated[
     str, typer.Option(metavar="NAME", help="number, math, choice, text, code, or your own FILE.py:FUNCTION.")
 ]

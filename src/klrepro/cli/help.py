@@ -16,6 +16,7 @@ EXAMPLES = {
     },
     "Check results": {
         "verify": "klrepro verify results/reference",
+        "replicate": "klrepro replicate results/mini --arm grpo --seed 1",
         "score": "klrepro score answers.jsonl --grader math",
         "compare": "klrepro compare before.jsonl after.jsonl",
         "audit": "klrepro audit verl.log",

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from klrepro.cli.common import AsJson, Entity, Gsm8k, Project, show
+from klrepro.cli.common import AsJson, Entity, Gsm8k, Math500, Mbpp, Project, Svamp, show
 
 app = typer.Typer()
 
@@ -20,9 +20,6 @@ Fit = Annotated[
     str | None,
     typer.Option(metavar="4x80|here", help="Choose settings that fit that many GPUs of that many GB, or this machine."),
 ]
-Svamp = Annotated[Path | None, typer.Option(metavar="DIR", help="A folder with SVAMP.json, in place of a download.")]
-Mbpp = Annotated[Path | None, typer.Option(metavar="DIR", help="A folder with mbpp.jsonl, likewise.")]
-Math500 = Annotated[Path | None, typer.Option(metavar="DIR", help="A folder with MATH-500's test.jsonl, likewise.")]
 
 
 @app.command()

@@ -1,0 +1,1 @@
+"""`klrepro replicate`: trains a stored run again, and compares the two records."""

@@ -1,0 +1,92 @@
+"""The miniature gives the same bits on every processor. Each machine that runs CI is one more test of that."""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import asdict
+from pathlib import Path
+
+import pytest
+
+from klrepro.machine.arithmetic import has_avx2, thread_limits, variables_for
+from klrepro.record.store import RunRecord
+from klrepro.replicate.comparison import Trace
+from klrepro.util.digests import digest_of_file, digest_of_value
+from klrepro.util.files import read_json
+from workspace import PROBES, ROOT, Workspace
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not has_avx2(), reason="portable arithmetic needs AVX2")]
+
+ARMS = ("kl_ppo", "grpo")
+SETTINGS = (
+    "epochs=1 data.train=16 data.dev=2 data.test=4 batch_size=8 micro_batch=4 actor.mini_batch=4 critic.mini_batch=4 "
+    "grpo.samples=3 running.stall_minutes=60 running.start_minutes=60"
+)
+OTHER_MAKE = "Haswell" if "AuthenticAMD" in Path("/proc/cpuinfo").read_text() else "EPYC"
+
+
+@pytest.fixture(scope="module")
+def space(tmp_path_factory):
+    space = Workspace(tmp_path_factory.mktemp("portable"))
+    outcome = space.reproduce("study=mini", f"arms={','.join(ARMS)}", f"set={SETTINGS}", flags=["--until=train"])
+    assert outcome.exit_code == 0, outcome.output
+    return space
+
+
+def digests(record, export):
+    trace = Trace.of(record)
+    assert all(figures["actor/grad_norm"] > 0.1 for figures in trace.figures.values())  # so the weights did move
+    return {
+        "starting_model": record.read_manifest().model.revision,
+        "losses_and_answers": digest_of_value(asdict(trace)),
+        "trained_weights": digest_of_file(export / "model.safetensors"),
+    }
+
+
+def committed(arm):
+    return read_json(ROOT / "tests/fixtures/portable.json")[arm]
+
+
+@pytest.mark.parametrize("arm", ARMS)
+def test_a_few_steps_give_the_committed_digests(space, arm):
+    found = digests(space.record(f"mini/{arm}/seed-1"), space.scratch(f"mini/{arm}/seed-1").export)
+    assert found == committed(arm), f"see docs/development.md before you commit {json.dumps(found)}"
+
+
+def replicate(space, arm):
+    done = space.klrepro("replicate", "results/mini", "--arm", arm, "--json")
+    assert done.returncode == 0, done.stdout + done.stderr
+    return json.loads(done.stdout)
+
+
+def test_replicate_trains_a_run_again_and_leaves_the_results_alone(space):
+    before, found = space.modification_times(), replicate(space, "kl_ppo")
+    assert (found["identical"], found["cannot_repeat"], found["steps"], found["answers"]) == (True, None, 2, 12)
+    run_ids = {
+        record.read_manifest().run_id
+        for record in (RunRecord(space.folder / found["record"]), space.record("mini/kl_ppo/seed-1"))
+    }
+    assert (len(run_ids), space.modification_times(), space.contacts()) == (2, before, [])
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("arm", ARMS)
+def test_an_emulated_processor_of_the_other_make_gives_them_too(space, arm, monkeypatch):
+    monkeypatch.setitem(space.environment, "KLREPRO_TEST_EMULATE", OTHER_MAKE)
+    record = RunRecord(space.folder / replicate(space, arm)["record"])
+    (scratch,) = record.folder.parents[3].glob(f"scratch/*/*/*/{record.read_manifest().run_id}")
+    assert "qemu-x86_64" in (scratch / "verl.log").read_text()  # it warns of the features that it lacks
+    assert digests(record, scratch / "export") == committed(arm)
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(("arithmetic", "is_same"), [("portable", True), ("native", False)])
+def test_the_starting_models_first_steps_are_the_same_there_only_if_portable(tmp_path, arithmetic, is_same):
+    """All of its training would take hours under emulation."""
+    environment, weights = os.environ | variables_for(arithmetic) | thread_limits(2), []
+    for emulator in ([], ["qemu-x86_64", "-cpu", OTHER_MAKE]):
+        command = [*emulator, sys.executable, PROBES / "first_lessons.py", tmp_path]
+        subprocess.run(command, env=environment, check=True)
+        weights.append(digest_of_file(tmp_path / "model.safetensors"))
+    assert (weights[0] == weights[1]) == is_same
