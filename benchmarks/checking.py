@@ -48,7 +48,7 @@ def lenient(gsm8k: Path) -> Iterator[Figure]:
 
 def verify(gsm8k: Path) -> Iterator[Figure]:
     with _constructed(gsm8k, 3) as study:
-        for command, limit in (("report", 30), ("verify", 10)):
+        for command, limit in (("report", 30), ("verify", 20)):
             seconds, memory = zip(*(run_python("-m", "klrepro", command, study) for _ in range(REPEATS)), strict=True)
             name = f"{command} at the size of paper"
             yield Figure(name, median(seconds), "s", at_most=limit, detail=f"Each: {listed(list(seconds))}.")

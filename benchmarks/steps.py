@@ -57,9 +57,10 @@ def lora_against_trl(gsm8k: Path) -> Iterator[Figure]:
 
 
 def _mean_step(side: str, settings: dict[str, object]) -> _Step:
+    """On every core, and with native arithmetic, which is the only one that TRL has."""
     with tempfile.TemporaryDirectory(dir=".") as folder:
-        every_core = json.dumps(settings | {"running.threads": None})
-        run_python("-m", "benchmarks.sides", side, Path(folder).resolve(), every_core)
+        alike = json.dumps(settings | {"running.threads": None, "arithmetic": "native", "eval_every": None})
+        run_python("-m", "benchmarks.sides", side, Path(folder).resolve(), alike)
         notes = [json.loads(line) for line in (Path(folder) / "times.txt").read_text().splitlines()][1:]
     return _Step(*((last - first) / (len(notes) - 1) for first, last in zip(notes[0], notes[-1], strict=True)))
 

@@ -24,6 +24,7 @@ HANG_SECONDS = 1800
 USER, HOST = "a-user-of-this-test", "a-host-of-this-test"  # the real ones may be any word, such as 'train'
 # It saves after every epoch, or where a run resumes would depend on the speed of the disk.
 SMALL = "data.train=32 data.dev=4 data.test=4 batch_size=16 micro_batch=8 critic.mini_batch=16 running.max_save_share=1"
+SMALL += " eval_every=null"
 SMALL += " running.threads=null"  # one run at a time, so that faults strike the run that they are meant for
 
 

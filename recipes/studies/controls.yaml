@@ -1,13 +1,12 @@
 # Qwen models are reported to gain from rewards that say nothing of the answer (Shao et al., 2025).
+# That paper credits the clipping of GRPO, so GRPO gets each reward too.
 purpose: how much of the gain a reward for the format alone, or a random one, gives too
 base: mini
 seeds: 3
-arms: [true_reward, format_reward, random_reward]
 variants:
   true_reward: {arm: kl_ppo, recipe: {reward: strict, format_score: 0.0}}
   format_reward: {arm: kl_ppo, recipe: {reward: format}}
   random_reward: {arm: kl_ppo, recipe: {reward: random}}
-  # Only by name.
   grpo_true_reward: {arm: grpo, recipe: {reward: strict, format_score: 0.0}}
   grpo_format_reward: {arm: grpo, recipe: {reward: format}}
   grpo_random_reward: {arm: grpo, recipe: {reward: random}}

@@ -15,6 +15,7 @@ recipe:
   batch_size: 64
   micro_batch: 16
   packing: false
+  eval_every: 3 # PPO at step 15 has drawn as many samples as GRPO at step 3
   actor:
     lr: 1.0e-4
     mini_batch: 16

@@ -41,11 +41,13 @@ def test_portable_arithmetic_is_refused_where_it_would_not_hold(monkeypatch, stu
         first_run(study, "arithmetic=portable")
 
 
-def test_a_study_of_an_earlier_release_keeps_native_arithmetic(tmp_path):
+def test_a_study_of_an_earlier_release_keeps_its_arithmetic_and_its_evaluations(tmp_path):
     config = {"study": "mini", "results": str(tmp_path), "set": SMALL}
     assert plan_workflow(config).plan.recipe.arithmetic == "portable"
     record = write_record(tmp_path, settings=f"{SMALL} arithmetic=native")
     manifest = record.read_manifest()
-    del manifest.config["recipe"]["arithmetic"]
+    del manifest.config["recipe"]["arithmetic"], manifest.config["recipe"]["eval_every"]
     record.write_manifest(manifest)
-    assert {run.recipe.arithmetic for run in plan_workflow(config).plan.runs} == {"native"}
+    assert {(run.recipe.arithmetic, run.recipe.eval_every) for run in plan_workflow(config).plan.runs} == {
+        ("native", None)
+    }

@@ -41,7 +41,7 @@ def test_more_cards_shorten_the_wait_and_take_more_disk(folders):
 def test_a_finished_run_speaks_for_the_arms_that_do_the_same_work(folders):
     finish_a_run(folders.results)  # 8 s a step, 2 s a save, and 5 s for its 20 problems
     ppo = estimate_cost(make_plan("mini", {"arms": "kl_ppo,no_kl"}), machine(0), folders, at_once=1)
-    assert ppo.wall_hours * 3600 == pytest.approx(2 * (16 * 8 + 4 * 2 + 5 * 320 * 5 / 20), abs=2)
+    assert ppo.wall_hours * 3600 == pytest.approx(2 * (16 * 8 + 4 * 2 + 9 * 320 * 5 / 20), abs=2)
     assert (ppo.gpu_hours, "Time is measured in this machine's finished runs." in ppo.basis) == (0, True)
     basis = estimate_cost(make_plan("mini"), machine(0), folders).basis
     assert "Time of kl_ppo, no_kl is measured" in basis

@@ -180,8 +180,9 @@ def test_a_run_stored_before_a_key_existed_is_still_of_the_same_recipe(study):
     for record in find_records(REFERENCE_RESULTS / study):
         if (stored := record.read_manifest()).seed == 1:
             assert "precision" not in stored.config["recipe"]
-            assert changed_since(stored.config, arms_of(study, f"arms={stored.arm}")[stored.arm]) == []
-            changed = arms_of(study, f"arms={stored.arm}", "rollout.engine=vllm")[stored.arm]
+            as_then = (f"arms={stored.arm}", "arithmetic=native", "eval_every=null")  # the workflow fills these two in
+            assert changed_since(stored.config, arms_of(study, *as_then)[stored.arm]) == []
+            changed = arms_of(study, *as_then, "rollout.engine=vllm")[stored.arm]
             assert changed_since(stored.config, changed) == ["rollout.engine"]
 
 

@@ -24,8 +24,12 @@ def test_overlap_at_full_size_says_what_it_skips_and_has_its_own_folder():
     assert str(make_plan("overlap", {"seeds": 1}).folder) == "overlap"
 
 
-def test_kl_target_has_its_five_arms():
-    runs = runs_of("kl_target").values()
+def test_kl_target_runs_each_target_with_the_posts_term_and_with_one_that_pulls():
+    *runs, low, middle, high, free = runs_of("kl_target").values()
+    assert [(run.recipe.kl.estimator, run.recipe.kl.coef, run.recipe.kl.target) for run in (low, middle, high)] == [
+        ("kl", 0.3, target) for target in (0.015, 0.02, 0.025)
+    ]
+    assert free.recipe.kl.placement == "none"
     assert [run.verl["algorithm"]["kl_ctrl"]["target_kl"] for run in runs] == [0.015, 0.02, 0.025, 0.02, 0.02]
     assert [(run.recipe.guard.watch, run.verl["algorithm"]["kl_penalty"]) for run in runs][3:] == [
         ("reference_kl", "low_var_kl"),

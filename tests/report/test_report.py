@@ -156,6 +156,23 @@ def test_each_sweep_has_its_own_answer(tmp_path, sweep, arms, cell, figure):
     assert render_chart(report.figure, ["png"])["png"].startswith(b"\x89PNG")
 
 
+def test_kl_has_settled_where_the_late_adaptive_steps_are_near_the_target(tmp_path):
+    """Of 10 steps, 2 to 9 are adaptive."""
+    for arm, seed, late in (("k1_target_0.02", 1, 0.023), ("k1_target_0.02", 2, 0.025), ("no_kl", 1, 0.02)):
+        kl = dict.fromkeys(range(6, 10), late)
+        write_record(
+            tmp_path,
+            "kl_target",
+            arm,
+            seed,
+            [2] * 11,
+            metrics=lambda step, kl=kl: {"actor/reward_kl_penalty": kl.get(step, 0.5)},
+        )
+    report, markdown = report_of(tmp_path / "kl_target")
+    assert "| k1_target_0.02 | 0.02 | 0.024 (0.0113 to 0.0367) | 0.001 | 1 of 2 |" in markdown.replace("\\_", "_")
+    assert report.finding.startswith("KL settled at its target in 1 of 2 runs of k1_target_0.02.")
+
+
 def test_departures_and_the_command_follow_the_record(tmp_path):
     write_record(
         tmp_path,

@@ -5,6 +5,7 @@ from functools import cached_property
 from statistics import fmean
 from typing import Any
 
+from klrepro.analysis.settling import Settling, settling_by_arm
 from klrepro.analysis.study import Study
 from klrepro.analysis.summary import StudySummary, Summary, build_summary
 from klrepro.recipe.load import RESERVED_NAMES, load_packaged_study
@@ -32,6 +33,10 @@ class Results:
             return first.report
         packaged = load_packaged_study(first.study).report
         return first.report.model_copy(update=packaged.model_dump(include={"question", "sections", "about_the_post"}))
+
+    @cached_property
+    def settling(self) -> list[Settling]:
+        return settling_by_arm(self.study.ended, self.summary.confidence)
 
     @property
     def has_a_verdict(self) -> bool:

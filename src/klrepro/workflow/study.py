@@ -207,17 +207,18 @@ def plan_workflow(config: Mapping[str, Any]) -> Workflow:
     request = read_request(config)
     plan = without_missing_engines(plan_naming_all_faults(config["study"], request.settings))
     workflow = Workflow(plan, request.folders, dict(config))
-    if "arithmetic" not in request.settings and _began_with_other_arithmetic(workflow):
-        return plan_workflow(config | {"set": request.settings | {"arithmetic": "native"}})
+    if kept := {key: value for key, value in _settings_of_old_runs(workflow).items() if key not in request.settings}:
+        return plan_workflow(config | {"set": request.settings | kept})
     return workflow
 
 
-def _began_with_other_arithmetic(workflow: Workflow) -> bool:
-    """A study of the miniature that began with native arithmetic keeps it, and so its starting model."""
-    if workflow.plan.recipe.arithmetic == "native":
-        return False
-    begun = filter(RunRecord.has_progress, find_records(workflow.results))
-    return any(record.read_manifest().arithmetic == "native" for record in begun)
+def _settings_of_old_runs(workflow: Workflow) -> dict[str, Any]:
+    """A study that an earlier release began goes on as it was, though `mini` has since gained these two keys."""
+    then = {"arithmetic": "native", "eval_every": None}
+    changed = [key for key, value in then.items() if getattr(workflow.plan.recipe, key) != value]
+    begun = filter(RunRecord.has_progress, find_records(workflow.results)) if changed else ()
+    stored = [record.read_manifest().config["recipe"] for record in begun]
+    return {key: then[key] for key in changed if any(key not in recipe for recipe in stored)}
 
 
 def read_workflow(plan_file: Path) -> Workflow:

@@ -37,6 +37,7 @@ RECOMPUTED: dict[str, Callable[[Results], Table]] = {
     "kl": training.kl,
     "groups": training.groups,
     "time": training.time,
+    "settling": training.settling,
     "kl_target": partial(training.by_arm, [training.SATURATED, training.OWN_KL]),
     "overlap": partial(training.by_arm, [training.IDLE, training.KL_VARIANCE, training.SPEED]),
     "throughput": partial(training.by_arm, [training.SPEED, training.MEMORY, training.UTILISATION]),

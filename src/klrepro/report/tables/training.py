@@ -59,6 +59,14 @@ def kl(results: Results) -> Table:
     return Table([*means.header, "Alerts", "Rollbacks", "Out of memory"], rows)
 
 
+def settling(results: Results) -> Table:
+    rows = []
+    for each in results.settling:
+        kl = number(each.kl) + (" ({:.3g} to {:.3g})".format(*each.interval) if each.interval else "")
+        rows.append([each.arm, f"{each.target:g}", kl, number(each.coefficient), f"{each.settled} of {each.runs}"])
+    return Table(["Arm", "Target", "KL", "Coefficient", "Runs that settled"], rows)
+
+
 def time(results: Results) -> Table:
     stages = {"step": "Step", "ref": "Reference", "update_weights": "Hand-over"}
     means = by_arm([SPEED, UTILISATION, MEMORY], results)
