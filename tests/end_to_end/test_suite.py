@@ -49,6 +49,6 @@ def test_kl_is_measured_by_one_estimator_whatever_the_penalty_uses(workspace):
 
 
 def test_the_controls_reward_the_same_first_samples_differently(workspace):
-    arms = steps_by_arm(workspace, "controls")
+    arms = steps_by_arm(workspace, "controls", "arms=true_reward,format_reward,random_reward")
     true, formatted, random = (steps[0]["critic/score/mean"] for steps in arms.values())
     assert (true < formatted, 0 < random < 1) == (True, True)

@@ -46,7 +46,7 @@ def test_a_smaller_machine_is_told_the_settings_that_fit_it(has, setting):
         choose_study("paper", {}, has)
     (advice,) = re.findall("set='(.*)'", str(refusal.value))
     assert setting in advice
-    assert advice in (ROOT / "docs/gpus.md").read_text()
+    assert advice in (ROOT / "docs/cost.md").read_text()
     assert choose_study("paper", parse_settings(advice.split()), has)[0] == "paper"
 
 

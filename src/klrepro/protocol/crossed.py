@@ -1,7 +1,7 @@
 """The mean of a table of differences with a row for each seed and a column for each problem.
 
 Seeds and problems are both samples, so this is a two-way analysis of variance with random effects. The noise of single
-answers shrinks with more seeds, and the part that belongs to the problems does not. See docs/method.md.
+answers shrinks with more seeds, and the part that belongs to the problems does not. See docs/statistics.md.
 """
 
 import math

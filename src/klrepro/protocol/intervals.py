@@ -1,4 +1,4 @@
-"""Intervals and tests. docs/method.md says why each was chosen."""
+"""Intervals and tests. docs/statistics.md says why each was chosen."""
 
 import math
 from collections.abc import Sequence
