@@ -96,3 +96,11 @@ def test_the_readmes_headline_is_the_miniatures():
         first, last = arm["epochs"][0], arm["epochs"][-1]
         assert f"{last['strict']:.1%} (`{arm['arm']}`)" in readme
         assert f"from {first['strict']:.1%}" in readme
+
+
+def test_the_readmes_real_model_is_smols():
+    arm = read_json(REFERENCE_RESULTS / "smol/summary.json")["arms"][0]
+    first, last = (arm["epochs"][place]["strict"] for place in (0, -1))
+    assert (
+        f"{arm['arm'].upper()} took its strict score from {first:.1%} to {last:.1%}" in (ROOT / "README.md").read_text()
+    )
