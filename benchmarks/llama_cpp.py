@@ -52,6 +52,7 @@ def _serving(model: Path, rows: int, tokens_a_row: int) -> Iterator[str]:
         port = free.getsockname()[1]
     options = {"model": model, "host": "127.0.0.1", "port": port, "threads": len(os.sched_getaffinity(0))}
     options |= {"parallel": rows, "ctx-size": rows * tokens_a_row, "cache-ram": 0}
+    options["verbosity"] = 4  # below that, it does not say which instructions it was built with
     # With a cache for each row, llama.cpp splits a step wherever a row has ended.
     command = [
         SERVER,

@@ -52,8 +52,8 @@ def against_earlier_and_llama_cpp(gsm8k: Path) -> Iterator[Figure]:
         "stop_ids": stop_token_ids(folder, tokenizer, recipe.model.stop_tokens),
         "dtype": recipe.dtype,
     }
-    ours = _decode(ROOT / "src", work | {"lora": recipe.lora.model_dump()}, ALLOCATOR_VARIABLES)
     theirs = _Side(*llama_cpp.sample(folder, prompts, samples, max_tokens, recipe.dtype))
+    ours = _decode(ROOT / "src", work | {"lora": recipe.lora.model_dump()}, ALLOCATOR_VARIABLES)
     detail = f"Tokens a second in {recipe.dtype}: {ours} against {theirs}."
     yield Figure("32 rollouts against llama.cpp", ours.rate / theirs.rate, "times as fast", at_least=1, detail=detail)
     glibcs = {name: value for name, value in ALLOCATOR_VARIABLES.items() if name.startswith("MALLOC_")}
