@@ -24,14 +24,14 @@ NOT_QUICK += ("test_graders", "test_sandbox", "convert/")
 
 
 def pytest_itemcollected(item):
-    is_heavy = {"workspace", "tokenizer"} & set(item.fixturenames)
+    is_heavy = {"workspace", "tokenizer"} & set(item.fixturenames) or item.get_closest_marker("slow")
     if not (is_heavy or any(part in item.nodeid.partition("::")[0] for part in NOT_QUICK)):
         item.add_marker("quick")
 
 
 # The longest files start first, so that neither of the two processes is left with a long one at the end.
-FIRST = ["fault_benchmark", "paper_ppo", "lora", "doctor", "paper_grpo", "installed", "same_update", "released"]
-FIRST += ["training", "snakemake", "manual", "reference", "chances", "beyond_greedy", "archive"]
+FIRST = ["fault_benchmark", "paper_ppo", "lora", "portable", "doctor", "paper_grpo", "installed", "same_update"]
+FIRST += ["released", "training", "snakemake", "manual", "reference", "chances", "beyond_greedy", "archive"]
 
 
 def pytest_collection_modifyitems(items):

@@ -11,6 +11,7 @@ from workspace import SMALL
 CONFIG = ("study=mini", "smoke_test=true", f"set=epochs=2 {SMALL}")
 
 
+@pytest.mark.slow
 def test_a_gpu_study_smoke_tests_each_arm_that_has_not_yet_trained(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
@@ -56,6 +57,7 @@ def test_every_arm_is_smoke_tested_before_any_run_and_the_cost_is_estimated_agai
     assert workspace.modification_times() == before
 
 
+@pytest.mark.slow
 def test_a_failed_smoke_test_stops_the_study(workspace, model_folder):
     outcome = workspace.reproduce(*CONFIG[:2], f"model={model_folder}", "set=data.max_prompt_tokens=5")
     assert (outcome.exit_code, "prompts are longer than 5 tokens" in outcome.output) == (2, True)

@@ -85,6 +85,7 @@ def test_svamp_is_downloaded_once(svamp_folder, tmp_path, monkeypatch):
         assert load_svamp() == load_svamp(svamp_folder)
 
 
+@pytest.mark.slow
 def test_a_study_on_gsm8k_stores_and_verifies_samples_and_svamp(workspace, model_folder, gsm8k_folder, svamp_folder):
     settings = "set=data.train=16 data.dev=2 data.test=3 rollout.max_response_tokens=4 data.max_prompt_tokens=999"
     settings += " running.samples=2 running.transfer=true running.baseline_shots=0"

@@ -3,6 +3,8 @@
 import secrets
 import threading
 
+import pytest
+
 from klrepro.machine.hardware import Gpu, Machine
 from klrepro.machine.leases import lease_any, lease_for
 from klrepro.recipe.schema import Hardware
@@ -12,6 +14,7 @@ def cards(count):
     return [Gpu(str(index), f"GPU-{secrets.token_hex(8)}", "NVIDIA H100", 85.5, 9.0) for index in range(count)]
 
 
+@pytest.mark.slow
 def test_eight_runs_take_the_eight_visible_cards_and_the_ninth_waits_its_turn(workspace, model_folder, install_cards):
     workspace.environment |= install_cards("g" * 10) | {
         "CUDA_VISIBLE_DEVICES": "9,1,2,3,5,6,7,8",

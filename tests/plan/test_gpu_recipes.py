@@ -253,6 +253,7 @@ def test_vllm_accepts_the_sampling_settings(run, config, server, tokenizer, temp
 
 
 @pytest.mark.parametrize("run", ["origin-kl_ppo"], indirect=True)
+@pytest.mark.slow
 def test_two_private_rays_give_each_run_its_own_weight_sync_socket_at_both_ends(run, config, server, monkeypatch):
     from verl.workers.rollout.vllm_rollout.utils import vLLMColocateWorkerExtension
     from verl.workers.rollout.vllm_rollout.vllm_rollout import ServerAdapter

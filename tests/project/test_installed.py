@@ -33,6 +33,7 @@ class Installed(Workspace):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.slow
 def test_the_light_install_verifies_and_says_how_to_train(tmp_path, source):
     installed = Installed(tmp_path, source)
     before = installed.contents()

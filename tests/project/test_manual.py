@@ -15,6 +15,7 @@ from workspace import PROBES, ROOT
 PAGES = [ROOT / "README.md", ROOT / "results/reference/README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
+@pytest.mark.slow
 def test_the_reviewers_commands_work_in_the_light_install(tmp_path):
     copy_checkout(checkout := tmp_path / "klrepro")
     make_environment(tmp_path / "light")

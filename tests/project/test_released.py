@@ -144,6 +144,7 @@ def test_the_released_functions_for_sections_still_give_them():
 
 
 @EACH_RELEASE
+@pytest.mark.slow
 def test_the_commands_flags_and_importable_names_still_work(release):
     command = [sys.executable, ROOT / "tests/interface.py", "check", release / "interface.json"]
     done = subprocess.run(command, capture_output=True, text=True)
@@ -156,6 +157,7 @@ def test_the_json_keys_are_still_there(workspace, command):
     assert set(read_json(RELEASED / "json-keys.json")[command]) - keys_in(printed) == set()
 
 
+@pytest.mark.slow
 def test_the_json_keys_of_the_second_release_are_still_there(workspace):
     with zipfile.ZipFile(SECOND / "packed.zip") as archive:
         archive.extractall(workspace.folder / "mini")

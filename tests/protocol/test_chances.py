@@ -112,6 +112,7 @@ def test_a_plan_knows_what_it_will_test(settings, tested, reason):
     assert (accuracy.id, accuracy.tested, accuracy.reason) == ("accuracy", tested, reason)
 
 
+@pytest.mark.slow
 def test_plan_prints_the_chances_with_their_assumptions(workspace):
     text = workspace.klrepro("plan", "collapse", "--set", "base=paper").stdout
     claims = json.loads(workspace.klrepro("plan", "collapse", "--set", "base=paper", "--json").stdout)["claims"]

@@ -106,6 +106,7 @@ def wait_until(condition):
         time.sleep(0.1)
 
 
+@pytest.mark.slow
 def test_publishing_twice_from_two_clones_through_bad_weather_gives_one_report(
     space, server, results, tmp_path_factory
 ):
@@ -159,6 +160,7 @@ def test_publishing_twice_from_two_clones_through_bad_weather_gives_one_report(
     assert (SHARE_TOKEN.encode() in kept, KEY.encode() in kept, space.contacts()) == (False, False, [])
 
 
+@pytest.mark.slow
 def test_publishing_recovers_from_deleted_runs_and_lost_uploads_under_the_environments_entity(space, server, results):
     deleted = finished_run(results).read_manifest().run_id
     server.delete(deleted)
@@ -205,6 +207,7 @@ def test_a_bad_variable_is_bad_input(results, variable, value, cause):
         publish_study(finished_run(results).folder.parents[1], Target(), dry_run=True)
 
 
+@pytest.mark.slow
 def test_without_a_login_nothing_prompts_and_nothing_is_sent(space, server, results):
     write_record(results, settings="")
     del space.environment["WANDB_API_KEY"]
@@ -245,6 +248,7 @@ def test_a_server_error_is_a_message(space, server, results, call):
     assert (failed.returncode, "Publish again" in failed.stderr, "Traceback" in failed.stderr) == (1, True, False)
 
 
+@pytest.mark.slow
 def test_live_curves_stay_right_across_a_rollback_and_a_resume_and_are_reused(space, server, results):
     record, told = (
         write_record(results, strict=(2, 3, 4), status="unfinished", steps=3, events=[(1, "trusted", {})]),

@@ -52,7 +52,9 @@ def texts_of(path):
 @each_study
 def test_it_verifies_whole_with_this_version(study, records):
     found = verify_study(study)
-    assert (found.faults, found.notes) == ([], [])  # after a new REPORT_VERSION, see docs/development.md
+    waiting = read_json(study / "summary.json")["not_started"]  # a long study is committed run by run
+    notes = [f"{len(waiting)} runs are unfinished. Their files have no checksums yet."] if waiting else []
+    assert (found.faults, found.notes) == ([], notes)  # after a new REPORT_VERSION, see docs/development.md
     assert found.runs == len(find_records(records)) > 0
 
 

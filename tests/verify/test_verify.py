@@ -252,6 +252,7 @@ def test_a_failed_check_does_not_say_what_a_passed_one_shows(folder, workspace):
         assert (done.returncode, "This shows" in done.stdout, "The check failed" in done.stdout) == (1, False, True)
 
 
+@pytest.mark.slow
 def test_snakemake_verifies_a_study_that_this_machine_could_not_run(folder, workspace):
     folder = folder.rename(folder.with_name("paper"))
     assert workspace.reproduce("study=paper", target="verify").exit_code == 0

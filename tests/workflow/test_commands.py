@@ -68,6 +68,7 @@ def test_klrepro_reproduce_passes_values_on_as_typed(workspace):
     assert "gsm8k=1.10 is not a folder" in done.stderr
 
 
+@pytest.mark.slow
 def test_without_network_or_folder_the_error_says_how_to_supply_gsm8k(workspace):
     workspace.environment |= {"HF_HUB_OFFLINE": "1", "HF_HOME": str(workspace.folder / "empty")}
     outcome = workspace.reproduce("study=pilot")
@@ -112,6 +113,7 @@ def test_the_report_of_a_failed_command_does_not_pass_for_the_work(workspace, st
     assert {f"results/mini/{left}", "results/mini/report.html"} <= pending
 
 
+@pytest.mark.slow
 def test_another_study_of_the_same_model_does_not_hide_the_work_that_is_left(workspace, model_folder):
     first, second = (("study=mini", "arms=kl_ppo", f"model={model_folder}", f"set=data.test={n}") for n in (4, 8))
     for config in (first, second):

@@ -34,6 +34,7 @@ def test_a_long_run_is_reported_before_the_others_end(tmp_path, monkeypatch, cap
     assert (workflow.results / "report.html").exists() is is_reported
 
 
+@pytest.mark.slow
 def test_an_edited_prompt_is_prepared_again_and_continues_no_earlier_study(workspace):
     source = shutil.copytree(ROOT / "src", workspace.folder / "checkout/src")
     for name in ("Snakefile", "recipes", "eval", "data", "workflow"):

@@ -14,6 +14,8 @@ from klrepro.workflow.study import plan_workflow, read_workflow
 from records import SMALL, write_record
 from workspace import ROOT
 
+pytestmark = pytest.mark.slow  # each starts Snakemake
+
 ONE_RUN = ("arms=kl_ppo", f"set={SMALL}")
 
 

@@ -6,6 +6,7 @@ from klrepro.verify.study import verify_study
 SETTINGS = "set=data.name=generated data.train=16 data.dev=2 data.test=4 rollout.max_response_tokens=8"
 
 
+@pytest.mark.slow
 def test_the_start_of_another_model_is_measured_here_and_verifies(workspace, model_folder):
     outcome = workspace.reproduce("study=start", f"model={model_folder}", SETTINGS)
     assert outcome.exit_code == 0, outcome.output
