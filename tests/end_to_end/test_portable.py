@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from klrepro.machine.arithmetic import has_avx2, thread_limits, variables_for
+from klrepro.machine.arithmetic import thread_limits, variables_for
+from klrepro.machine.hardware import has_avx2
 from klrepro.record.store import RunRecord
 from klrepro.replicate.comparison import Trace
 from klrepro.util.digests import digest_of_file, digest_of_value

@@ -6,7 +6,7 @@ import pytest
 
 from klrepro.replicate.command import compare_records, describe_replication
 from klrepro.replicate.comparison import Difference
-from klrepro.replicate.stored_run import choose_record, code_named_by, run_to_repeat, stored_recipe
+from klrepro.replicate.stored_run import choose_record, code_named_by, run_to_repeat
 from klrepro.util.errors import InputError
 from records import SMALL, planned_run, write_record
 
@@ -131,4 +131,4 @@ def test_a_model_from_a_folder_has_to_be_named(tmp_path, stored):
     with pytest.raises(InputError, match="Name it with --model"):
         run_to_repeat(manifest, None, tmp_path)
     assert run_to_repeat(manifest, tmp_path, tmp_path).recipe.model.local_folder() == tmp_path
-    assert stored_recipe(manifest).arithmetic == "native"
+    assert manifest.recipe().arithmetic == "native"

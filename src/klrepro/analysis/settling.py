@@ -7,10 +7,8 @@ from statistics import fmean
 
 from klrepro.analysis.results import RunResult
 from klrepro.protocol.intervals import Interval, mean_interval
-from klrepro.recipe.kl_schedule import MAX_KL_ERROR
-from klrepro.record.history import REFERENCE_KL, series
-
-_COEFFICIENT = "actor/reward_kl_penalty_coeff"
+from klrepro.recipe.kl_schedule import is_near_target
+from klrepro.record.history import KL_COEFFICIENT, REFERENCE_KL, adaptive_steps, series
 
 
 @dataclass(frozen=True)
@@ -36,13 +34,13 @@ def settling_by_arm(arms: Mapping[str, Sequence[RunResult]], confidence: float) 
         if means:
             kls, coefficients = zip(*means, strict=True)
             target, interval = controller["target_kl"], mean_interval(kls, confidence)
-            settled = sum(abs(kl / target - 1) < MAX_KL_ERROR for kl in kls)
+            settled = sum(is_near_target(kl, target) for kl in kls)
             found.append(Settling(arm, target, fmean(kls), interval, fmean(coefficients), len(kls), settled))
     return found
 
 
 def _late_means(run: RunResult) -> tuple[float, float] | None:
-    adaptive = [line for line in run.steps if line.get("kl/phase") == "stable"]
-    kl, coefficient = (series(adaptive[len(adaptive) // 2 :], name) for name in (REFERENCE_KL, _COEFFICIENT))
+    adaptive = adaptive_steps(run.steps)
+    kl, coefficient = (series(adaptive[len(adaptive) // 2 :], name) for name in (REFERENCE_KL, KL_COEFFICIENT))
     is_known = kl and coefficient and all(map(math.isfinite, kl + coefficient))
     return (fmean(kl), fmean(coefficient)) if is_known else None

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from statistics import fmean, median, variance
 
-from klrepro.recipe.kl_schedule import MAX_KL_ERROR
+from klrepro.recipe.kl_schedule import is_near_target
 from klrepro.record.history import (
     COMMON_KL,
     ENTROPY,
@@ -19,6 +19,7 @@ from klrepro.record.history import (
     UPDATE_SECONDS,
     History,
     Line,
+    adaptive_steps,
     series,
     surviving,
 )
@@ -70,9 +71,7 @@ def summarise_training(manifest: Manifest, history: History, lines: Sequence[Lin
     steps, verl = surviving(lines), manifest.config["verl"]
     lowered, fallback = history.last("rollback", "fallback"), history.last("fallback")
     controller, kl = verl["algorithm"]["kl_ctrl"], series(steps, REFERENCE_KL)
-    adaptive = series(
-        [line for line in steps if line.get("kl/phase") == "stable" and controller["kl_coef"]], REFERENCE_KL
-    )
+    adaptive = series(adaptive_steps(steps), REFERENCE_KL) if controller["kl_coef"] else []
     common = series(steps, COMMON_KL)
     warmup = [line for line in steps if line.get("kl/phase") == "warmup"]
     memory = series(steps, "gpu/peak_memory_gb") or [value for name in _WORKER_MEMORY for value in series(steps, name)]
@@ -83,7 +82,7 @@ def summarise_training(manifest: Manifest, history: History, lines: Sequence[Lin
         grpo_from_step=fallback["to_step"] + 1 if fallback else None,
         rungs=[event["rung"] for event in history.of("out_of_memory")],
         end_of_stable_epoch=_end_of_stable_epoch(history),
-        saturated_share=_of(fmean, [not abs(value / controller["target_kl"] - 1) < MAX_KL_ERROR for value in adaptive]),
+        saturated_share=_of(fmean, [not is_near_target(value, controller["target_kl"]) for value in adaptive]),
         mean_kl=_of(fmean, kl),
         kl_variance=_of(variance, [after - before for before, after in pairwise(kl)], least=2),
         warmup_ppo_kl=_of(fmean, [abs(value) for value in series(warmup, PPO_KL)]),

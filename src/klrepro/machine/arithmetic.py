@@ -4,8 +4,8 @@ Left alone, torch, MKL and oneDNN each choose kernels by processor, and those ad
 """
 
 import os
-from pathlib import Path
 
+from klrepro.machine.hardware import has_avx2
 from klrepro.recipe.schema import MINI_MODEL, Arithmetic, Recipe
 from klrepro.util.errors import InputError
 
@@ -16,11 +16,6 @@ PORTABLE_VARIABLES = {
     "ONEDNN_MAX_CPU_ISA": "AVX2",
 }
 """A process must have them before its first operation on a tensor."""
-
-
-def has_avx2() -> bool:
-    """torch's AVX2 kernels also use FMA."""
-    return {"avx2", "fma"} <= set(Path("/proc/cpuinfo").read_text().split())
 
 
 def usual_arithmetic() -> Arithmetic:

@@ -66,9 +66,14 @@ def detect_machine() -> Machine:
     return Machine(gpus, len(os.sched_getaffinity(0)), memory / 1e9, fault)
 
 
+def has_avx2() -> bool:
+    """torch's AVX2 kernels also use FMA."""
+    return {"avx2", "fma"} <= _processor_flags()
+
+
 def has_bfloat16() -> bool:
     """Whether the processor multiplies bfloat16 numbers itself. Without that they are slower than float32."""
-    return not {"avx512_bf16", "amx_bf16"}.isdisjoint(Path("/proc/cpuinfo").read_text().split())
+    return not {"avx512_bf16", "amx_bf16"}.isdisjoint(_processor_flags())
 
 
 def processor_name() -> str:
@@ -76,3 +81,7 @@ def processor_name() -> str:
         if line.startswith("model name"):
             return line.partition(":")[2].strip()
     return platform.machine()
+
+
+def _processor_flags() -> set[str]:
+    return set(Path("/proc/cpuinfo").read_text().split())

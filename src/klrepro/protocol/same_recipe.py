@@ -6,8 +6,7 @@ from typing import Any
 
 from klrepro.protocol.rules import load_protocol
 from klrepro.protocol.scope import harmless_among
-from klrepro.recipe.load import flatten, validate
-from klrepro.recipe.schema import Recipe
+from klrepro.recipe.load import flatten
 from klrepro.record.manifest import Manifest
 
 # The model and the problems are compared by their digests, and the loss is the same at any number of ranks.
@@ -37,7 +36,7 @@ def _differences(first: Manifest, second: Manifest) -> str:
 
 
 def _settings(manifest: Manifest) -> dict[str, Any]:
-    recipe = validate(Recipe, manifest.config["recipe"], f"the recipe of {manifest.arm}, seed {manifest.seed}")
+    recipe = manifest.recipe()
     settings = dict(flatten(recipe.model_dump())) | {"precision": recipe.dtype, "rollout.engine": recipe.rollout_engine}
     settings.pop("verl", None)  # that key is there only while the section is empty
     return settings

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from klrepro.protocol.rules import Protocol, Scope
-from klrepro.recipe.load import flatten, validate
+from klrepro.recipe.load import flatten
 from klrepro.recipe.schema import Recipe, later_defaults
 from klrepro.record.manifest import Manifest
 
@@ -33,7 +33,7 @@ class Setup:
             base=manifest.base,
             arm=manifest.arm,
             model=manifest.model.name,
-            recipe=validate(Recipe, manifest.config["recipe"], f"the recipe of {manifest.arm}, seed {manifest.seed}"),
+            recipe=manifest.recipe(),
             changes=manifest.changes,
             gpus=len(manifest.hardware["gpus"]),
             prompt=manifest.prompt,

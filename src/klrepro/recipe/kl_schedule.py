@@ -22,6 +22,11 @@ def phase_at(step: int, total_steps: int, kl: Kl) -> Phase:
     return "acceleration" if step > total_steps - round(kl.acceleration_share * total_steps) else "stable"
 
 
+def is_near_target(kl: float, target: float) -> bool:
+    """Further off, the controller is saturated: it moves at its full rate. A KL that is not a number is not near."""
+    return abs(kl / target - 1) < MAX_KL_ERROR
+
+
 def warmup_steps(total_steps: int, kl: Kl) -> int:
     return round(kl.warmup_share * total_steps)
 

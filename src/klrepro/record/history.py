@@ -7,6 +7,7 @@ from itertools import pairwise
 from typing import Any
 
 REFERENCE_KL = "actor/reward_kl_penalty"
+KL_COEFFICIENT = "actor/reward_kl_penalty_coeff"
 COMMON_KL = "kl/reference_k3"  # REFERENCE_KL is by each arm's own estimator, so arms cannot be compared on it
 NO_SIGNAL = "training/groups_without_signal"
 PPO_KL = "actor/ppo_kl"
@@ -28,6 +29,9 @@ ANSWERS_TO_A_BREACH = ("rollback", "fallback", "stopped")
 EXTENDED = "extended"
 HANDOVER_ALERT = "handover"
 NO_FLASH_ATTN = "no_flash_attn"
+
+MAY_CHANGE_AT_A_RESTART = ("commit", "hardware", "versions")
+"""Fields of the manifest. A restart's event holds the new value of each that did."""
 
 
 def surviving(lines: Iterable[Line]) -> list[Line]:
@@ -76,6 +80,14 @@ class History:
         return sum(
             (now - before).total_seconds() for (_, before), (kind, now) in gaps if kind not in (*LAUNCHES, EXTENDED)
         )
+
+
+def changes_at(event: Line) -> list[str]:
+    return [key for key in MAY_CHANGE_AT_A_RESTART if key in event]
+
+
+def adaptive_steps(lines: Iterable[Line]) -> list[Line]:
+    return [line for line in lines if line.get("kl/phase") == "stable"]
 
 
 def series(lines: Sequence[Line], name: str) -> list[float]:

@@ -4,7 +4,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from klrepro.recipe.schema import Arithmetic
+from klrepro.recipe.load import validate
+from klrepro.recipe.schema import Recipe
 from klrepro.record import FORMAT
 from klrepro.util.digests import digest_of_value
 
@@ -85,9 +86,9 @@ class Manifest(BaseModel):
     files: dict[str, str] = {}
     """SHA-256 of every other file of the record, once the run has ended."""
 
-    @property
-    def arithmetic(self) -> Arithmetic:
-        return self.config["recipe"].get("arithmetic", "native")
+    def recipe(self) -> Recipe:
+        """A key that the record lacks has the value that says what such a run did."""
+        return validate(Recipe, self.config["recipe"], f"the recipe of {self.arm}, seed {self.seed}")
 
     @property
     def start_id(self) -> str:

@@ -4,7 +4,7 @@ import shutil
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from klrepro.machine.arithmetic import use_arithmetic_of
+from klrepro.machine.arithmetic import arithmetic_of, use_arithmetic_of
 from klrepro.machine.hardware import describe_needs, detect_machine
 from klrepro.machine.prerequisites import require_training
 from klrepro.models.prepare import prepare_model
@@ -16,7 +16,7 @@ from klrepro.record.manifest import Manifest
 from klrepro.record.scores import SCORES, Scored
 from klrepro.record.store import RunRecord
 from klrepro.replicate.comparison import Difference, Trace, first_difference, setup_differences
-from klrepro.replicate.stored_run import choose_record, code_named_by, run_to_repeat, stored_recipe
+from klrepro.replicate.stored_run import choose_record, code_named_by, run_to_repeat
 from klrepro.tasks.prepare import prepare_data
 from klrepro.train.supervisor.run import supervise_run
 from klrepro.util.digests import digest_of_value
@@ -72,7 +72,7 @@ def replicate(request: Request) -> Replication:
         stored = choose_record(folder, request.arm, request.seed)
         manifest = stored.read_manifest()
         Trace.of(stored)  # a damaged record is refused before anything is trained
-        if (code := code_named_by(stored_recipe(manifest))) and not request.trusts_code:
+        if (code := code_named_by(manifest.recipe())) and not request.trusts_code:
             raise InputError(
                 f"These settings of the record can run code: {'; '.join(code)}\nTo allow it, pass --trust."
             )
@@ -83,7 +83,7 @@ def replicate(request: Request) -> Replication:
 
 def compare_records(stored: RunRecord, new: RunRecord) -> Replication:
     manifest, old, now = stored.read_manifest(), Trace.of(stored), Trace.of(new)
-    recipe, difference = stored_recipe(manifest), first_difference(old, now)
+    recipe, difference = manifest.recipe(), first_difference(old, now)
     steps = [] if recipe.running.hide_test else sorted({*old.answers, *now.answers})
     return Replication(
         study=manifest.study,
@@ -147,7 +147,7 @@ def _train(run: Run, stored: Manifest, folders: Folders) -> RunRecord:
     if record.is_finished():  # by an earlier command, perhaps with other code
         shutil.rmtree(place)
     prepare_data(recipe.data, data_folder(recipe.data), folders.of_task(recipe.data.name))
-    supervise_run(plan, run, prepare_model(recipe.model, say, stored.arithmetic), own)
+    supervise_run(plan, run, prepare_model(recipe.model, say, arithmetic_of(recipe)), own)
     return record
 
 

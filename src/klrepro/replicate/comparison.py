@@ -8,7 +8,7 @@ from typing import Any
 from klrepro.plan.runs import changed_keys
 from klrepro.recipe.load import flatten
 from klrepro.record.answers import Answer, read_answers
-from klrepro.record.history import COMMON_KL, ENTROPY, EXTENDED, PPO_KL, REFERENCE_KL, REWARD, Line
+from klrepro.record.history import COMMON_KL, ENTROPY, EXTENDED, PPO_KL, REFERENCE_KL, REWARD, Line, changes_at
 from klrepro.record.manifest import Manifest
 from klrepro.record.store import RunRecord
 from klrepro.tasks.problems import EVALUATED_SPLITS
@@ -81,7 +81,7 @@ def setup_differences(stored: RunRecord, new: RunRecord) -> Iterator[str]:
         for event in record.history().of(*_DISTURBANCES):
             yield f"{name} {_DISTURBANCES[event['event']]}, at step {event['step']}"
         for event in record.history().of("restart"):
-            if changed := sorted({"commit", "versions", "hardware"} & set(event)):
+            if changed := changes_at(event):
                 yield f"{name} went on from step {event['step']} with other: {', '.join(changed)}"
     if edited := stored.changed_files(old):
         yield f"These files of the stored run were changed after it ended: {', '.join(edited)}"

@@ -5,7 +5,7 @@ from typing import Any
 
 from klrepro.machine.arithmetic import arithmetic_of
 from klrepro.plan.runs import Run
-from klrepro.recipe.load import flatten, validate
+from klrepro.recipe.load import flatten
 from klrepro.recipe.own_files import anchored, own_function, with_checksums
 from klrepro.recipe.reward_terms import parse_reward
 from klrepro.recipe.schema import MINI_MODEL, Recipe
@@ -33,10 +33,6 @@ def choose_record(folder: Path, arm: str | None, seed: int | None) -> RunRecord:
     )
 
 
-def stored_recipe(manifest: Manifest) -> Recipe:
-    return validate(Recipe, manifest.config["recipe"], f"the recipe of {manifest.arm}, seed {manifest.seed}")
-
-
 def code_named_by(recipe: Recipe) -> list[str]:
     """The settings through which a record could run code. verl imports and calls what a text names."""
     named = [f"reward={recipe.reward}"] if any(term.file for term in parse_reward(recipe.reward)) else []
@@ -50,7 +46,7 @@ def code_named_by(recipe: Recipe) -> list[str]:
 
 def run_to_repeat(manifest: Manifest, model: Path | None, files: Path) -> Run:
     """A record has no paths, so `model` and `files` say where a user's own model and files are."""
-    stored = stored_recipe(manifest)
+    stored = manifest.recipe()
     arithmetic_of(stored)  # refuses portable arithmetic on a processor that cannot give it
     values = stored.model_dump()
     values["model"] |= _model(manifest, model)

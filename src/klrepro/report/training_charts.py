@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from klrepro.analysis.results import RunResult
 from klrepro.analysis.study import Study
 from klrepro.analysis.training import entropy_per_token
-from klrepro.record.history import COMMON_KL, REFERENCE_KL, REWARD_PART, Line
+from klrepro.record.history import COMMON_KL, KL_COEFFICIENT, REFERENCE_KL, REWARD_PART, Line
 from klrepro.record.manifest import Manifest
 from klrepro.report.accuracy_charts import arm_styles
 from klrepro.report.drawing import COLOURS, GREY, Style, count_axis, log_axis, named_rows, say_empty
@@ -123,7 +123,7 @@ def _mark_phases(study: Study, axes: Axes) -> None:
 
 def draw_coefficient(study: Study, axes: Axes) -> None:
     def read(line: Line, manifest: Manifest) -> float:
-        name = "actor/kl_coef" if "actor/kl_loss" in line else "actor/reward_kl_penalty_coeff"
+        name = "actor/kl_coef" if "actor/kl_loss" in line else KL_COEFFICIENT
         return _metric(name)(line, manifest) or math.nan
 
     if not _curves(study, axes, read):

@@ -6,7 +6,7 @@ from typing import Any
 
 from klrepro.analysis.study import Study
 from klrepro.analysis.summary import Summary
-from klrepro.record.history import REFERENCE_KL
+from klrepro.record.history import KL_COEFFICIENT, REFERENCE_KL
 from klrepro.report.content import build_report
 from klrepro.report.escaping import one_line
 from klrepro.report.parts import Chart, Report
@@ -19,7 +19,7 @@ _LIVE_PANELS = {
     "test/strict": "Strict test accuracy",
     "test/lenient": "Lenient test accuracy",
     REFERENCE_KL: "KL to the reference",
-    "actor/reward_kl_penalty_coeff": "The reward's KL coefficient",
+    KL_COEFFICIENT: "The reward's KL coefficient",
     "response_length/mean": "Tokens a response",
     ENTROPY_PER_TOKEN: "Entropy per token",
     "timing_s/step": "Seconds a step",

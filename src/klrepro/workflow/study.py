@@ -18,6 +18,7 @@ from klrepro.plan.faults import plan_naming_all_faults
 from klrepro.plan.fit import describe_fit, fit_study
 from klrepro.plan.runs import Plan, Run, data_folder
 from klrepro.plan.verl_config.algorithms import ALGORITHMS
+from klrepro.recipe.schema import later_defaults
 from klrepro.record.planned_runs import read_planned_runs, write_planned_runs
 from klrepro.record.store import RunRecord, find_records
 from klrepro.record.study_model import prepare_study_model
@@ -214,7 +215,7 @@ def plan_workflow(config: Mapping[str, Any]) -> Workflow:
 
 def _settings_of_old_runs(workflow: Workflow) -> dict[str, Any]:
     """A study that an earlier release began goes on as it was, though `mini` has since gained these two keys."""
-    then = {"arithmetic": "native", "eval_every": None}
+    then = {key: later_defaults()[key] for key in ("arithmetic", "eval_every")}
     changed = [key for key, value in then.items() if getattr(workflow.plan.recipe, key) != value]
     begun = filter(RunRecord.has_progress, find_records(workflow.results)) if changed else ()
     stored = [record.read_manifest().config["recipe"] for record in begun]

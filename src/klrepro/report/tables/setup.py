@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from klrepro.analysis.study import Study
+from klrepro.record.history import changes_at
 from klrepro.record.manifest import Manifest
 from klrepro.report.parts import Table
 from klrepro.report.repeat import as_typed
@@ -35,7 +36,7 @@ def what_ran(results: Results) -> Table:
 def provenance(results: Results) -> Table:
     study, first = results.study, results.study.first
     restarts = [event for run in study.runs for event in run.history.of("restart")]
-    later = sorted({key for event in restarts for key in ("commit", "versions", "hardware") if key in event})
+    later = sorted({key for event in restarts for key in changes_at(event)})
     with_changes = f", some with other {' and '.join(later)}: see events.jsonl" if later else ""
     rows = [
         ["Model revision", first.model.revision],

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+from klrepro.machine.arithmetic import arithmetic_of
 from klrepro.models.prepare import PreparedModel, prepare_model
 from klrepro.recipe.load import RECIPES
 from klrepro.recipe.schema import Model
@@ -48,7 +49,8 @@ def _starting_model(folder: Path, base: str | None, tell: Callable[[str], None])
     elif not name and len(parts := folder.resolve().parts) > 7:  # STUDY/ARM/seed-N/ID/checkpoints/STEP/actor
         record = RunRecord(Folders().results.joinpath(*parts[-7:-4]))
         if record.exists() and (manifest := record.read_manifest()).run_id == parts[-4]:
-            name, revision, arithmetic = manifest.model.name, manifest.model.revision, manifest.arithmetic
+            name, revision = manifest.model.name, manifest.model.revision
+            arithmetic = arithmetic_of(manifest.recipe())
     if not name or (not base and name.startswith("local/")):
         raise InputError(f"{folder} holds only an adapter. Name the model that it was trained from, with --base.")
     return prepare_model(Model(name=name, revision=revision, stop_tokens=[]), tell, arithmetic)

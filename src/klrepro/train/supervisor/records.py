@@ -11,7 +11,7 @@ from klrepro.plan.departures import report_notes
 from klrepro.plan.runs import Plan, Run, changed_since
 from klrepro.protocol.rules import protocol_hash
 from klrepro.record.golds import describe_golds
-from klrepro.record.history import Line
+from klrepro.record.history import MAY_CHANGE_AT_A_RESTART, Line
 from klrepro.record.manifest import GraderNote, Manifest, Source
 from klrepro.record.provenance import current_commit, hardware_used, installed_versions
 from klrepro.record.scratch import Scratch
@@ -94,9 +94,7 @@ def check_same_recipe(record: RunRecord, run: Run) -> None:
 
 def differences(old: Manifest, new: Manifest) -> Line:
     """What may change between two commands, and so goes into the record when it does."""
-    return {
-        key: getattr(new, key) for key in ("commit", "versions", "hardware") if getattr(old, key) != getattr(new, key)
-    }
+    return {key: getattr(new, key) for key in MAY_CHANGE_AT_A_RESTART if getattr(old, key) != getattr(new, key)}
 
 
 def _check_same_start(new: Manifest, study_folder: Path) -> None:

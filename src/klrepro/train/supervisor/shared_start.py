@@ -6,7 +6,7 @@ from typing import Any
 
 from klrepro.plan.verl_config.translate import ROLLOUT
 from klrepro.recipe.load import flatten
-from klrepro.record.history import Line
+from klrepro.record.history import MAY_CHANGE_AT_A_RESTART, Line, changes_at
 from klrepro.record.manifest import Manifest
 from klrepro.record.store import RunRecord
 from klrepro.tasks.problems import EVALUATED_SPLITS
@@ -17,7 +17,6 @@ _OF_TRAINING_ALONE = (
     *(f"data.{key}" for key in ("seed", "train_batch_size")),
     *(f"{ROLLOUT}.{key}" for key in ("seed", "n", "temperature", "top_k", "top_p")),
 )
-_CHANGES_SINCE_THE_START = {"commit", "versions", "hardware"}
 
 
 def copy_start(record: RunRecord, manifest: Manifest, others: Iterable[RunRecord]) -> Manifest | None:
@@ -48,7 +47,7 @@ def _undisturbed_start(record: RunRecord) -> Line | None:
     for event in record.history().events:
         if event["event"] == "evaluation":
             return event
-        if event["event"] == "out_of_memory" or _CHANGES_SINCE_THE_START & set(event):
+        if event["event"] == "out_of_memory" or changes_at(event):
             return None
     return None
 
@@ -62,7 +61,7 @@ def _setup(manifest: Manifest) -> dict[str, Any]:
             for key, value in verl.items()
             if key.startswith(_OF_THE_ANSWERS) and key not in _OF_TRAINING_ALONE
         },
-        **manifest.model_dump(include={"model", "dataset", *_CHANGES_SINCE_THE_START}),
+        **manifest.model_dump(include={"model", "dataset", *MAY_CHANGE_AT_A_RESTART}),
         "stop_tokens": recipe["model"]["stop_tokens"],
         "threads": recipe["running"].get("threads"),
     }
