@@ -8,7 +8,7 @@ from klrepro.recipe.kl_schedule import phase_at
 from klrepro.recipe.load import differing_keys, flatten, parse_settings
 from klrepro.record.store import find_records
 from klrepro.util.errors import InputError
-from klrepro.util.paths import REFERENCE_RESULTS
+from workspace import ROOT
 
 STUDIES = ("paper", "origin", "pilot", "mini")
 
@@ -175,15 +175,17 @@ def test_a_new_arm_is_a_file_however_it_was_saved(recipes, encoding):
     assert arms_of("paper", "arms=slow")["slow"].verl["actor_rollout_ref"]["actor"]["optim"]["lr"] == 1e-7
 
 
-@pytest.mark.parametrize("study", ["kl_target", "overlap"])
-def test_a_run_stored_before_a_key_existed_is_still_of_the_same_recipe(study):
-    for record in find_records(REFERENCE_RESULTS / study):
-        if (stored := record.read_manifest()).seed == 1:
-            assert "precision" not in stored.config["recipe"]
-            as_then = (f"arms={stored.arm}", "arithmetic=native", "eval_every=null")  # the workflow fills these two in
-            assert changed_since(stored.config, arms_of(study, *as_then)[stored.arm]) == []
-            changed = arms_of(study, *as_then, "rollout.engine=vllm")[stored.arm]
-            assert changed_since(stored.config, changed) == ["rollout.engine"]
+@pytest.mark.parametrize(("study", "arms"), [("kl_target", 5), ("overlap", 3)])
+def test_a_run_stored_before_a_key_existed_is_still_of_the_same_recipe(tmp_path, study, arms):
+    shutil.unpack_archive(ROOT / "tests/fixtures/released/sweep-manifests.zip", tmp_path)
+    manifests = [record.read_manifest() for record in find_records(tmp_path / study)]
+    assert len(manifests) == arms
+    for stored in manifests:
+        assert "precision" not in stored.config["recipe"]
+        as_then = (f"arms={stored.arm}", "arithmetic=native", "eval_every=null")  # the workflow fills these two in
+        assert changed_since(stored.config, arms_of(study, *as_then)[stored.arm]) == []
+        changed = arms_of(study, *as_then, "rollout.engine=vllm")[stored.arm]
+        assert changed_since(stored.config, changed) == ["rollout.engine"]
 
 
 def test_settings_follow_the_rollout_engine_and_not_the_device():
