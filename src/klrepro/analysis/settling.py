@@ -8,7 +8,7 @@ from statistics import fmean
 from klrepro.analysis.results import RunResult
 from klrepro.protocol.intervals import Interval, mean_interval
 from klrepro.recipe.kl_schedule import is_near_target
-from klrepro.record.history import KL_COEFFICIENT, REFERENCE_KL, adaptive_steps, series
+from klrepro.record.history import KL_COEFFICIENT, REFERENCE_KL, series, steps_in_phase
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ def settling_by_arm(arms: Mapping[str, Sequence[RunResult]], confidence: float) 
 
 
 def _late_means(run: RunResult) -> tuple[float, float] | None:
-    adaptive = adaptive_steps(run.steps)
+    adaptive = steps_in_phase(run.steps, "stable")
     kl, coefficient = (series(adaptive[len(adaptive) // 2 :], name) for name in (REFERENCE_KL, KL_COEFFICIENT))
     is_known = kl and coefficient and all(map(math.isfinite, kl + coefficient))
     return (fmean(kl), fmean(coefficient)) if is_known else None

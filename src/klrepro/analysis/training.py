@@ -19,8 +19,8 @@ from klrepro.record.history import (
     UPDATE_SECONDS,
     History,
     Line,
-    adaptive_steps,
     series,
+    steps_in_phase,
     surviving,
 )
 from klrepro.record.manifest import Manifest
@@ -71,9 +71,9 @@ def summarise_training(manifest: Manifest, history: History, lines: Sequence[Lin
     steps, verl = surviving(lines), manifest.config["verl"]
     lowered, fallback = history.last("rollback", "fallback"), history.last("fallback")
     controller, kl = verl["algorithm"]["kl_ctrl"], series(steps, REFERENCE_KL)
-    adaptive = series(adaptive_steps(steps), REFERENCE_KL) if controller["kl_coef"] else []
+    adaptive = series(steps_in_phase(steps, "stable"), REFERENCE_KL) if controller["kl_coef"] else []
     common = series(steps, COMMON_KL)
-    warmup = [line for line in steps if line.get("kl/phase") == "warmup"]
+    warmup = steps_in_phase(steps, "warmup")
     memory = series(steps, "gpu/peak_memory_gb") or [value for name in _WORKER_MEMORY for value in series(steps, name)]
     return Training(
         steps=len(steps),

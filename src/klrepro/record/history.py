@@ -6,6 +6,8 @@ from datetime import datetime
 from itertools import pairwise
 from typing import Any
 
+from klrepro.recipe.kl_schedule import Phase
+
 REFERENCE_KL = "actor/reward_kl_penalty"
 KL_COEFFICIENT = "actor/reward_kl_penalty_coeff"
 COMMON_KL = "kl/reference_k3"  # REFERENCE_KL is by each arm's own estimator, so arms cannot be compared on it
@@ -86,8 +88,8 @@ def changes_at(event: Line) -> list[str]:
     return [key for key in MAY_CHANGE_AT_A_RESTART if key in event]
 
 
-def adaptive_steps(lines: Iterable[Line]) -> list[Line]:
-    return [line for line in lines if line.get("kl/phase") == "stable"]
+def steps_in_phase(lines: Iterable[Line], phase: Phase) -> list[Line]:
+    return [line for line in lines if line.get("kl/phase") == phase]
 
 
 def series(lines: Sequence[Line], name: str) -> list[float]:
