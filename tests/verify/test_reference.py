@@ -53,7 +53,7 @@ def texts_of(path):
 def test_it_verifies_whole_with_this_version(study, records):
     found = verify_study(study)
     waiting = read_json(study / "summary.json")["not_started"]  # a long study is committed run by run
-    notes = [f"{len(waiting)} runs are unfinished. Their files have no checksums yet."] if waiting else []
+    notes = [f"Planned runs that have not started: {len(waiting)}."] if waiting else []
     assert (found.faults, found.notes) == ([], notes)  # after a new REPORT_VERSION, see docs/development.md
     assert found.runs == len(find_records(records)) > 0
 

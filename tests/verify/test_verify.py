@@ -27,7 +27,7 @@ from klrepro.util.digests import digest_of_value
 from klrepro.util.errors import InputError
 from klrepro.util.paths import PACKAGE
 from klrepro.verify.study import verify_study
-from records import SMALL, planned_run, write_record
+from records import SMALL, expect_run, planned_run, write_record
 from workspace import ROOT
 
 RUN = "kl_ppo/seed-1"
@@ -353,3 +353,16 @@ def test_a_stored_grade_is_checked_and_counts_only_under_a_grader_that_stores_it
     (tmp_path / "number").mkdir()
     record, tmp_path = write_record(tmp_path / "number"), tmp_path / "number"
     assert "never stores" in store(honest)
+
+
+def test_unfinished_runs_are_told_from_those_that_have_not_started(folder):
+    write_record(folder.parent, seed=2, status="unfinished")
+    expect_run(folder, "grpo", 2)
+    expect_run(folder, "grpo", 3)
+    write_reports(folder)
+    found = verify_study(folder)
+    assert found.faults == []
+    assert found.notes == [
+        "Unfinished runs, whose files have no checksums yet: 1.",
+        "Planned runs that have not started: 2.",
+    ]

@@ -163,8 +163,10 @@ def _compare_results(folder: Path, study: Study, stored: Summary, found: Verific
         for run in study.runs
         if find_protocol(run.manifest.protocol_hash) is None
     ]
-    if waiting := len(study.not_started) + sum(not run.has_ended for run in study.runs):
-        found.notes.append(f"{waiting} runs are unfinished. Their files have no checksums yet.")
+    if unfinished := sum(not run.has_ended for run in study.runs):
+        found.notes.append(f"Unfinished runs, whose files have no checksums yet: {unfinished}.")
+    if study.not_started:
+        found.notes.append(f"Planned runs that have not started: {len(study.not_started)}.")
     if reference := stored.get("reference"):
         found.notes.append("The reference result that is shown beside this study is taken as stored.")
 
