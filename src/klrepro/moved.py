@@ -52,6 +52,7 @@ MOVED = {
     "recipe.footprint": "plan.footprint",
     "recipe.model_shape": "models.shape",
     "recipe.plan": "plan.runs",
+    "recipe.schema": "recipe.study_schema",
     "recipe.timing": "plan.timing",
     "recipe.translate": "plan.verl_config.translate generation.backends",
     "recipe.verl_keys": "plan.verl_config.keys",

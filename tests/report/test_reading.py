@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from klrepro.analysis.study import analyse
 from klrepro.evidence.ledger import load_ledger
-from klrepro.recipe.schema import ReportSection
+from klrepro.recipe.study_schema import ReportSection
 from klrepro.record.archive import opened
 from klrepro.record.history import PPO_KL
 from klrepro.report.content import build_report

@@ -21,7 +21,8 @@ from klrepro.plan.verl_config.translate import HELPER_COUNTS, PROFILERS, Setting
 from klrepro.protocol.rules import load_protocol
 from klrepro.recipe.load import differing_keys, flatten, load_packaged_study, load_recipe, load_study, validate
 from klrepro.recipe.own_files import public_data, public_recipe
-from klrepro.recipe.schema import Cell, Data, Recipe, ReportOptions, Study
+from klrepro.recipe.schema import Data, Recipe
+from klrepro.recipe.study_schema import Cell, ReportOptions, Study
 from klrepro.util.digests import digest_of_value
 from klrepro.util.errors import HOW_TO_INSTALL_TRAINING, InputError
 from klrepro.util.paths import PREPARED, Folders, public_path, run_folder, study_folder

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from itertools import product
 from typing import Any
 
-from klrepro.recipe.schema import Cell
+from klrepro.recipe.study_schema import Cell
 from klrepro.util.errors import InputError
 
 MAX_CELLS = 256

@@ -9,7 +9,8 @@ from pydantic import BaseModel, ValidationError
 
 from klrepro.recipe.grid import cells_of
 from klrepro.recipe.own_files import anchored, with_checksums
-from klrepro.recipe.schema import NAME, Recipe, Study, StudyFile, Variant
+from klrepro.recipe.schema import NAME, Recipe
+from klrepro.recipe.study_schema import Study, StudyFile, Variant
 from klrepro.util.errors import InputError, unknown_name
 from klrepro.util.paths import WORKFLOW_ROOT, public_path, user_path
 from klrepro.util.yaml_text import parse_yaml, read_yaml

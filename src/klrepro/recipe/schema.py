@@ -21,25 +21,6 @@ RolloutEngine = Literal["vllm", "torch"]
 Precision = Literal["bfloat16", "float32"]
 Arithmetic = Literal["portable", "native"]
 
-ReportSection = Literal[
-    "accuracy",
-    "strict_against_lenient",
-    "comparison",
-    "equal_samples",
-    "kl_pull",
-    "kl_target",
-    "collapse",
-    "overlap",
-    "throughput",
-    "rewards",
-    "examples",
-    "sampled",
-    "transfer",
-    "beside_the_claim",
-    "grid",
-]
-"""Each is a template in report/wording/."""
-
 MINI_MODEL = "mini"
 HUB = "hub:"
 PACKAGED_TASKS = ("gsm8k", "generated", "svamp")
@@ -353,77 +334,3 @@ def later_defaults(section: type[BaseModel] = Recipe, prefix: str = "") -> dict[
         elif not field.is_required():
             defaults[prefix + name] = field.default
     return defaults
-
-
-class Variant(Section):
-    """An arm of a sweep."""
-
-    arm: str
-    """The arm that it starts from."""
-    recipe: dict[str, Any] = {}
-    scale: dict[str, Positive] = {}
-    """Keys to multiply, so that one variant fits bases of any size."""
-
-
-class ReportOptions(Section):
-    """What a study's report asks, and what it shows besides the usual sections."""
-
-    question: str | None = None
-    """The report's title. By default that is the study's purpose."""
-    sections: list[ReportSection] = []
-    """Those that answer it. They come first and unfolded, and the first one's answer opens the report."""
-    about_the_post: bool = False
-    """Add the verdicts, the departures from the post and others' runs. A study that reaches a verdict has them."""
-    examples: Annotated[int, Field(ge=0, le=10)] = 0
-    """Problems of each kind of change whose answers are shown before and after training."""
-    departures_from: str | None = None
-    """A packaged study. The report lists every setting in which this one differs from it."""
-    reasons: dict[str, str] = {}
-    """For those departures, by key."""
-
-
-class Study(Section):
-    purpose: str
-    arms: list[str] = []
-    """By default, all the variants."""
-    seeds: Count | Annotated[list[Seed], Field(min_length=1)]
-    """How many, counting up from first_seed; or a list of them."""
-    first_seed: Seed = 1
-    grid: dict[str, Any] = {}
-    """A list of values for each of some recipe keys. Every arm runs with every combination."""
-    recipe: dict[str, Any] = {}
-    """Differences from the base recipe, for every arm."""
-    smaller_machines: dict[str, str] = {}
-    """Settings, as for set=, by the machine that they fit."""
-    base: str | None = None
-    """For a sweep: the study whose model, problems and hardware it takes."""
-    for_base: dict[str, dict[str, Any]] = {}
-    """Further differences, by base."""
-    variants: dict[Annotated[str, Field(pattern=NAME)], Variant] = {}
-    report: ReportOptions = ReportOptions()
-
-    @property
-    def seed_list(self) -> list[int]:
-        if isinstance(self.seeds, list):
-            return list(dict.fromkeys(self.seeds))
-        return list(range(self.first_seed, self.first_seed + self.seeds))
-
-
-class Cell(Section):
-    """An arm of a grid."""
-
-    arm: str
-    """The one that it was made from."""
-    values: dict[str, Any]
-
-
-class StudyFile(Study):
-    """A study, and where it was found."""
-
-    name: str
-    cells: dict[str, Cell] = {}
-    """By arm. Each is among the variants too."""
-    file: str | None = None
-    """A user's own file, from the working directory. For one that lies elsewhere, only its name."""
-    folder: Path
-    """Where the user's own arms are looked for, and where the study's relative paths start."""
