@@ -101,8 +101,8 @@ def test_the_readmes_headline_is_the_miniatures():
 
 
 def test_the_readmes_real_model_is_smols():
-    arm = read_json(REFERENCE_RESULTS / "smol/summary.json")["arms"][0]
-    first, last = (arm["epochs"][place]["strict"] for place in (0, -1))
-    assert (
-        f"{arm['arm'].upper()} took its strict score from {first:.1%} to {last:.1%}" in (ROOT / "README.md").read_text()
-    )
+    readme = (ROOT / "README.md").read_text()
+    for arm in read_json(REFERENCE_RESULTS / "smol/summary.json")["arms"]:
+        first, last = arm["epochs"][0], arm["epochs"][-1]
+        assert f"| Strict, from {first['strict']:.1%} | Lenient, from {first['lenient']:.1%} |" in readme
+        assert re.search(rf"\(`{arm['arm']}`\) \| {last['strict']:.1%}: .* \| {last['lenient']:.1%}: ", readme)
