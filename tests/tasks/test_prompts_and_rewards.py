@@ -1,6 +1,7 @@
 """Worked examples in the prompt, and the format score."""
 
 import asyncio
+import shutil
 
 import pytest
 
@@ -11,8 +12,8 @@ from klrepro.record.store import RunRecord
 from klrepro.tasks.generated import generate_splits
 from klrepro.tasks.prepare import prepare_data
 from klrepro.tasks.problems import digest_of_splits, read_splits
-from klrepro.util.paths import REFERENCE_RESULTS
 from records import planned
+from workspace import ROOT
 
 
 def prepared(folder, settings):
@@ -32,7 +33,8 @@ def test_examples_come_before_every_question_and_are_not_trained_on(tmp_path, to
 
 def test_examples_change_the_fingerprint_and_without_them_it_is_the_stored_one(tmp_path):
     plain, with_one = (prepared(tmp_path, f"data.shots={shots}") for shots in (0, 1))
-    stored = RunRecord(REFERENCE_RESULTS / "kl_target/estimator_kl/seed-1").read_manifest().dataset.revision
+    shutil.unpack_archive(ROOT / "tests/fixtures/released/sweep-manifests.zip", tmp_path)
+    stored = RunRecord(tmp_path / "kl_target/estimator_kl/seed-1").read_manifest().dataset.revision
     assert f"sha256:{digest_of_splits(plain)}" == stored
     assert digest_of_splits({"test": plain["test"]}) != digest_of_splits({"test": with_one["test"]})
 
