@@ -157,6 +157,26 @@ def test_arms_are_compared_only_at_equal_samples(tmp_path, grpos_samples, tested
     assert ("never tested" in section_of("equal_samples", tmp_path / "algorithms").answer) == (not tested_at)
 
 
+@pytest.mark.parametrize(
+    ("grpos_answer", "told"),
+    [
+        ("#### {}1", "At equal samples, PPO with KL clearly beat GRPO."),
+        (
+            "The answer is {}.",
+            "At equal samples and by the strict score, PPO with KL clearly beat GRPO."
+            " By the lenient one, no arm clearly differs from PPO with KL.",
+        ),
+    ],
+)
+def test_a_win_at_equal_samples_names_its_score_unless_both_agree(tmp_path, grpos_answer, told):
+    grpos = [lambda gold: (grpos_answer.format(gold), "stop")] * 10
+    for seed in (1, 2, 3):
+        for arm, samples, strict in (("kl_ppo", 10, (2, 5, 9)), ("grpo", 20, (2, grpos, 10))):
+            drawn = {"training/samples": samples}
+            write_record(tmp_path, "algorithms", arm, seed, strict, metrics=lambda _, drawn=drawn: drawn)
+    assert section_of("equal_samples", tmp_path / "algorithms").answer == told
+
+
 def test_a_pull_is_told_only_where_the_interval_shows_one(tmp_path):
     for seed in (1, 2, 3):
         for arm, kl in (("no_kl", 0.06), ("kl_ppo", 0.059 + seed / 2000), ("k1_in_reward", 0.015 + seed / 2000)):
