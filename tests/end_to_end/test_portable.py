@@ -15,6 +15,7 @@ from klrepro.record.store import RunRecord
 from klrepro.replicate.comparison import Trace
 from klrepro.util.digests import digest_of_file, digest_of_value
 from klrepro.util.files import read_json
+from klrepro.util.paths import REFERENCE_RESULTS
 from workspace import PROBES, ROOT, Workspace
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not has_avx2(), reason="portable arithmetic needs AVX2")]
@@ -55,8 +56,8 @@ def test_a_few_steps_give_the_committed_digests(space, arm):
     assert found == committed(arm), f"see docs/development.md before you commit {json.dumps(found)}"
 
 
-def replicate(space, arm):
-    done = space.klrepro("replicate", "results/mini", "--arm", arm, "--json")
+def replicate(space, arm, study="results/mini"):
+    done = space.klrepro("replicate", str(study), "--arm", arm, "--json")
     assert done.returncode == 0, done.stdout + done.stderr
     return json.loads(done.stdout)
 
@@ -69,6 +70,24 @@ def test_replicate_trains_a_run_again_and_leaves_the_results_alone(space):
         for record in (RunRecord(space.folder / found["record"]), space.record("mini/kl_ppo/seed-1"))
     }
     assert (len(run_ids), space.modification_times(), space.contacts()) == (2, before, [])
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    ("study", "arm"),
+    [
+        ("mini", "kl_ppo"),
+        ("kl_target", "guard_on_reference"),
+        ("algorithms", "dapo"),
+        ("controls", "random_reward"),
+        ("estimators", "k3_in_loss"),
+        ("overlap", "overlap_0.8"),
+        ("collapse", "no_kl_lr_x4"),
+    ],
+)
+def test_a_run_of_each_reference_study_replicates(space, study, arm):
+    found = replicate(space, arm, REFERENCE_RESULTS / study)
+    assert (found["identical"], found["cannot_repeat"]) == (True, None)
 
 
 @pytest.mark.extended

@@ -18,6 +18,7 @@ from workspace import ROOT
 
 STUDIES = sorted(path for path in REFERENCE_RESULTS.iterdir() if path.is_dir())
 ON_GSM8K = [study for study in STUDIES if read_json(study / "summary.json")["dataset"] == "gsm8k"]
+OF_THE_MINIATURE = [study for study in STUDIES if read_json(study / "summary.json")["dataset"] == "generated"]
 VERLS_OWN_PATHS = {"/tmp/ray/session_latest/metrics/prometheus/prometheus.yml", "~/.verl/rollout_dump"}  # from its YAML
 each_study = pytest.mark.parametrize("study", STUDIES, ids=lambda path: path.name)
 
@@ -63,6 +64,13 @@ def test_it_ran_from_a_clean_commit_under_its_own_name(study, records):
     for manifest in (record.read_manifest() for record in find_records(records)):
         assert re.fullmatch(r"[0-9a-f]{40}", manifest.commit)
         assert study.name == study_folder(manifest.study, manifest.base).name
+
+
+@pytest.mark.parametrize("study", OF_THE_MINIATURE, ids=lambda path: path.name)
+def test_the_miniatures_runs_are_portable_and_start_from_todays_model(records):
+    todays = read_json(ROOT / "tests/fixtures/portable.json")["kl_ppo"]["starting_model"]
+    for manifest in (record.read_manifest() for record in find_records(records)):
+        assert (manifest.config["recipe"]["arithmetic"], manifest.model.revision) == ("portable", todays)
 
 
 @each_study
