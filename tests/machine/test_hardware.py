@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from klrepro.machine.hardware import detect_machine
+from klrepro.machine.hardware import detect_machine, processor_name
 from klrepro.plan.choice import choose_study
 from klrepro.recipe.load import parse_settings
 from klrepro.util.errors import InputError
@@ -103,3 +103,17 @@ def test_a_faulty_gpu_is_named_and_never_leads_to_a_smaller_study(install_cards,
 def test_a_broken_card_that_was_not_asked_for_is_no_fault(install_cards, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", f"GPU-{install_cards('lg')['KLREPRO_TEST_UUID']}-1")
     assert (len(detect_machine().gpus), detect_machine().gpu_fault) == (1, None)
+
+
+@pytest.mark.parametrize(
+    ("cpuinfo", "name"),
+    [
+        ("cpu family\t: 25\nmodel\t\t: 1\nmodel name\t: AMD EPYC\n", "AMD EPYC (cpu family 25, model 1)"),
+        ("cpu family\t: 26\nmodel\t\t: 2\nmodel name\t: AMD EPYC\n", "AMD EPYC (cpu family 26, model 2)"),
+        ("model name\t: ARMv8 Processor rev 1 (v8l)\n", "ARMv8 Processor rev 1 (v8l)"),
+    ],
+)
+def test_generations_of_a_processor_that_share_a_name_are_told_apart(tmp_path, monkeypatch, cpuinfo, name):
+    (tmp_path / "cpuinfo").write_text(cpuinfo)
+    monkeypatch.setattr("klrepro.machine.hardware._CPUINFO", tmp_path / "cpuinfo")
+    assert processor_name() == name

@@ -44,3 +44,11 @@ def test_another_arm_and_seed_takes_the_same_answers(tmp_path, settings):
 )
 def test_it_evaluates_by_itself_where_the_answers_might_differ(tmp_path, difference):
     assert not copies(tmp_path, **difference)
+
+
+def test_it_evaluates_by_itself_after_a_run_on_another_processor(tmp_path):
+    def move(record):
+        manifest = record.read_manifest()
+        record.write_manifest(manifest.model_copy(update={"hardware": ON_A_CPU | {"processor": "another"}}))
+
+    assert not copies(tmp_path, damage=move)

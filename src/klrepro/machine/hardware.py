@@ -14,6 +14,7 @@ HOW_TO_STAY_ON_THE_CPU = "To use the CPU, put CUDA_VISIBLE_DEVICES= before the c
 ANY_GPU = Hardware(device="cuda", ranks=1, nodes=1, gpu_memory_gb=0, host_memory_gb=0)
 
 _MIN_COMPUTE_CAPABILITY = 8.0  # flash-attn 2 and bfloat16 need Ampere or newer
+_CPUINFO = Path("/proc/cpuinfo")
 _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 
@@ -77,11 +78,18 @@ def has_bfloat16() -> bool:
 
 
 def processor_name() -> str:
-    for line in Path("/proc/cpuinfo").read_text().splitlines():
-        if line.startswith("model name"):
-            return line.partition(":")[2].strip()
-    return platform.machine()
+    """With its family and model, since a virtual machine may call every generation just "AMD EPYC"."""
+    fields = _processor_fields()
+    if "model name" not in fields:
+        return platform.machine()
+    numbers = ", ".join(f"{key} {fields[key]}" for key in ("cpu family", "model") if key in fields)
+    return f"{fields['model name']} ({numbers})" if numbers else fields["model name"]
 
 
 def _processor_flags() -> set[str]:
-    return set(Path("/proc/cpuinfo").read_text().split())
+    return set(_processor_fields().get("flags", "").split())
+
+
+def _processor_fields() -> dict[str, str]:
+    lines = (line.partition(":") for line in _CPUINFO.read_text().splitlines())
+    return {key.strip(): value.strip() for key, _, value in lines}
