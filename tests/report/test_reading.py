@@ -74,6 +74,15 @@ def test_the_finding_calls_an_arm_better_only_when_the_test_does(tmp_path, ends,
     assert said in build_report(analyse(tmp_path / "mini"), None).finding
 
 
+def test_the_finding_names_a_winner_that_only_the_lenient_score_shows(tmp_path):
+    for seed, (right, misformatted) in enumerate([(9, 25), (10, 25), (11, 26)], 1):
+        for arm, end in (("kl_ppo", answers(right, 0)), ("grpo", answers(20 - right, misformatted))):
+            write_record(tmp_path, arm=arm, seed=seed, strict=(answers(2, 0), end), settings="data.test=40 data.dev=10")
+    finding = build_report(analyse(tmp_path / "mini"), None).finding
+    assert "by the strict score, no arm is clearly better than another." in finding
+    assert "By the lenient one, GRPO clearly beat PPO with KL." in finding
+
+
 def test_the_real_collapse_is_named_told_and_marked_where_it_fell(collapse):
     study, report = collapse
     assert re.search("1 of 10 .* 0 of 10", report.finding)
@@ -163,7 +172,7 @@ def test_arms_are_compared_only_at_equal_samples(tmp_path, grpos_samples, tested
         ("#### {}1", "At equal samples, PPO with KL clearly beat GRPO."),
         (
             "The answer is {}.",
-            "At equal samples and by the strict score, PPO with KL clearly beat GRPO."
+            "At equal samples, by the strict score, PPO with KL clearly beat GRPO."
             " By the lenient one, no arm clearly differs from PPO with KL.",
         ),
     ],
