@@ -1,7 +1,7 @@
-"""Kills small studies at seeded random moments: python -m benchmarks.faults KILLS
+"""Kills small studies at seeded random moments: python -m benchmarks.faults KILLS [PREPARED]
 
 Each is run again until it ends, and must then hold the answers and losses of a study that was left alone.
-The product is watched from outside, through its files.
+The product is watched from outside, through its files. PREPARED is a data/prepared that has the starting model.
 """
 
 import contextlib
@@ -160,8 +160,11 @@ class Study:
         return Scratch(self.folder / "scratch/mini" / self.arm / "seed-1" / self.record.read_manifest().run_id)
 
 
-def recovery(gsm8k: Path | None = None, kills: int = 50) -> Iterator[Figure]:
-    Study(_FIRST.resolve(), _ARMS[0]).run(target="model")
+def recovery(gsm8k: Path | None = None, kills: int = 50, prepared: Path | None = None) -> Iterator[Figure]:
+    if prepared:
+        shutil.copytree(prepared, _FIRST / PREPARED)
+    else:
+        Study(_FIRST.resolve(), _ARMS[0]).run(target="model")
     arms = _ARMS if kills > len(STAGES) else _ARMS[:1]  # each arm costs an undisturbed study
     shares = [len(range(place, kills, len(arms))) for place in range(len(arms))]
     with ThreadPoolExecutor() as pool:  # much of a small study runs on one core
@@ -217,7 +220,8 @@ def _is_alive(process: psutil.Process) -> bool:
 
 
 if __name__ == "__main__":
+    given = Path(sys.argv[2]).resolve() if sys.argv[2:] else None
     with errors_as_messages(), tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        figures = list(recovery(kills=int(sys.argv[1])))
+        figures = list(recovery(kills=int(sys.argv[1]), prepared=given))
     print(*figures, sep="\n")
     sys.exit(not all(figure.is_met for figure in figures))

@@ -1,3 +1,4 @@
+import contextlib
 import ctypes
 import gc
 import os
@@ -9,11 +10,13 @@ import psutil
 import pytest
 from hypothesis import settings
 
+from klrepro.util.paths import PREPARED
 from workspace import PROBES, Workspace
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 gc.set_threshold(200_000)  # as in probes/sitecustomize.py
+os.environ.setdefault("GOMP_SPINCOUNT", "5000")  # as in workflow/jobs.py
 
 
 # They take long to simulate, to install, or to load torch, a browser or W&B.
@@ -62,6 +65,19 @@ def only_loopback():
 @pytest.fixture
 def workspace(tmp_path):
     return Workspace(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def prepared(tmp_path_factory, worker_id):
+    """A data/prepared with the miniature's starting model, which takes a minute or two. Both processes share it."""
+    from klrepro.models.prepare import prepare_model
+    from klrepro.plan.runs import make_plan
+
+    own = tmp_path_factory.getbasetemp()
+    shared = own if worker_id == "master" else own.parent
+    with contextlib.chdir(shared):
+        prepare_model(make_plan("mini").recipe.model, print)
+    return shared / PREPARED
 
 
 @pytest.fixture(scope="session")

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -16,6 +17,7 @@ import psutil
 
 from klrepro.record.scratch import Scratch
 from klrepro.record.store import RunRecord
+from klrepro.util.paths import PREPARED
 
 ROOT = Path(__file__).parents[1]
 PROBES = ROOT / "tests/probes"
@@ -95,6 +97,9 @@ class Workspace:
                 os.killpg(process.pid, signal.SIGKILL)
         outcome.exit_code, outcome.output = process.returncode, terminal.read_text()
         return outcome
+
+    def copy_prepared(self, prepared):
+        shutil.copytree(prepared, self.folder / PREPARED)
 
     def plan_faults(self, *faults):
         (self.folder / "faults.json").write_text(json.dumps(faults))

@@ -9,7 +9,7 @@ from klrepro.record.answers import read_answer_rows
 from klrepro.verify.study import verify_study
 from workspace import SMALL
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.extended]
 
 
 def test_it_goes_on_from_its_checkpoint_and_keeps_the_earlier_model(workspace, model_folder):

@@ -25,8 +25,9 @@ SETTINGS = (
 
 
 @pytest.fixture(scope="module")
-def story(tmp_path_factory):
+def story(tmp_path_factory, prepared):
     space = Workspace(tmp_path_factory.mktemp("lora"))
+    space.copy_prepared(prepared)
     space.plan_faults(("SIGKILL in a step", 6), ("SIGKILL between save and evaluation", 4))
     outcomes = [space.reproduce("study=mini", f"arms={','.join(ARMS)}", f"set={SETTINGS}", flags=["--nolock"])]
     while outcomes[-1].exit_code == -9:

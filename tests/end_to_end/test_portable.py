@@ -29,8 +29,9 @@ OTHER_MAKE = "Haswell" if "AuthenticAMD" in Path("/proc/cpuinfo").read_text() el
 
 
 @pytest.fixture(scope="module")
-def space(tmp_path_factory):
+def space(tmp_path_factory, prepared):
     space = Workspace(tmp_path_factory.mktemp("portable"))
+    space.copy_prepared(prepared)
     outcome = space.reproduce("study=mini", f"arms={','.join(ARMS)}", f"set={SETTINGS}", flags=["--until=train"])
     assert outcome.exit_code == 0, outcome.output
     return space

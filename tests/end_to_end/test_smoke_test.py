@@ -29,7 +29,8 @@ def test_a_gpu_study_smoke_tests_each_arm_that_has_not_yet_trained(tmp_path, mon
 
 
 @pytest.mark.slow
-def test_every_arm_is_smoke_tested_before_any_run_and_the_cost_is_estimated_again(workspace):
+def test_every_arm_is_smoke_tested_before_any_run_and_the_cost_is_estimated_again(workspace, prepared):
+    workspace.copy_prepared(prepared)
     outcome = workspace.reproduce(*CONFIG, "arms=kl_ppo,grpo")
     assert outcome.exit_code == 0, outcome.output
     assert outcome.output.rindex("smoke test of") < outcome.output.index("run 1/2")
