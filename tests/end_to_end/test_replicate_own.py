@@ -5,8 +5,6 @@ import shutil
 
 import pytest
 
-from klrepro.models.prepare import prepare_model
-from klrepro.recipe.schema import Model
 from klrepro.record.store import RunRecord
 from klrepro.tasks.generated import generate_splits
 from workspace import Workspace
@@ -31,11 +29,9 @@ recipe:
 
 
 @pytest.fixture
-def author(tmp_path):
+def author(tmp_path, prepared):
     space = Workspace(tmp_path / "author")
-    shutil.copytree(
-        prepare_model(Model(name="mini", revision="main", stop_tokens=[]), print).folder, space.folder / "m"
-    )
+    shutil.copytree(prepared / "mini-model-portable", space.folder / "m")
     for split, count in (("train", 18), ("test", 4)):
         rows = [{"question": each.question, "answer": each.gold} for each in generate_splits()[split][:count]]
         (space.folder / f"{split}.jsonl").write_text("\n".join(map(json.dumps, rows)))
