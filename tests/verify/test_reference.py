@@ -63,7 +63,8 @@ def test_it_verifies_whole_with_this_version(study, records):
 def test_it_ran_from_a_clean_commit_under_its_own_name(study, records):
     for manifest in (record.read_manifest() for record in find_records(records)):
         assert re.fullmatch(r"[0-9a-f]{40}", manifest.commit)
-        assert study.name == study_folder(manifest.study, manifest.base).name
+        name = study_folder(manifest.study, manifest.base).name
+        assert study.name in (name, f"{name}_{manifest.config['recipe']['precision']}")
 
 
 @pytest.mark.parametrize("study", OF_THE_MINIATURE, ids=lambda path: path.name)
