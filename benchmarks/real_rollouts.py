@@ -12,6 +12,7 @@ from pathlib import Path
 
 from benchmarks import llama_cpp
 from benchmarks.measuring import ROOT, Figure, run_python
+from klrepro.machine.arithmetic import spin_limit
 from klrepro.models.prepare import prepare_model
 from klrepro.models.tokenizer import load_tokenizer, prompt_token_ids, stop_token_ids
 from klrepro.plan.runs import make_plan
@@ -53,11 +54,11 @@ def against_earlier_and_llama_cpp(gsm8k: Path) -> Iterator[Figure]:
         "dtype": recipe.dtype,
     }
     theirs = _Side(*llama_cpp.sample(folder, prompts, samples, max_tokens, recipe.dtype))
-    ours = _decode(ROOT / "src", work | {"lora": recipe.lora.model_dump()}, ALLOCATOR_VARIABLES)
+    ours = _decode(ROOT / "src", work | {"lora": recipe.lora.model_dump()}, ALLOCATOR_VARIABLES | spin_limit())
     detail = f"Tokens a second in {recipe.dtype}: {ours} against {theirs}."
     yield Figure("32 rollouts against llama.cpp", ours.rate / theirs.rate, "times as fast", at_least=1, detail=detail)
     glibcs = {name: value for name, value in ALLOCATOR_VARIABLES.items() if name.startswith("MALLOC_")}
-    before = _decode(earlier_source, work | {"dtype": "float32"}, glibcs)  # as it ran on every CPU by default
+    before = _decode(earlier_source, work | {"dtype": "float32"}, glibcs | spin_limit())  # as it ran by default
     detail = f"Tokens a second: {ours} against {before}."
     yield Figure(f"the same against {_EARLIER}", ours.rate / before.rate, "times as fast", at_least=2.5, detail=detail)
 

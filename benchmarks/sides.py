@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.measuring import make_peers_importable, note_time
+from klrepro.machine.arithmetic import spin_limit
 from klrepro.machine.hardware import detect_machine
 from klrepro.machine.processes import contained
 from klrepro.models.prepare import PreparedModel, prepare_model
@@ -92,6 +93,8 @@ def _stop_ids(plan: Plan, model: PreparedModel) -> list[int]:
 
 def main(side: str, folder: Path, settings: dict[str, Any], study: str = "mini", gsm8k: str | None = None) -> None:
     os.environ["BENCHMARK_TIMES"] = str(folder / "times.txt")
+    if side != "trl":  # as in a study; TRL keeps the default that its users have
+        os.environ.update(spin_limit())
     clock = {f"verl.{_SAMPLER}.path": "pkg://benchmarks.clock", f"verl.{_SAMPLER}.name": "Ours"}
     plan = make_plan(study, settings | clock)
     prepare_data(plan.recipe.data, data_folder(plan.recipe.data), Path(gsm8k) if gsm8k else None)

@@ -16,7 +16,7 @@ from workspace import PROBES, Workspace
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 gc.set_threshold(200_000)  # as in probes/sitecustomize.py
-os.environ.setdefault("GOMP_SPINCOUNT", "5000")  # as in workflow/jobs.py
+os.environ.setdefault("GOMP_SPINCOUNT", "5000")  # as in machine/arithmetic.py
 
 
 # They take long to simulate, to install, or to load torch, a browser or W&B.

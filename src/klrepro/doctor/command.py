@@ -13,6 +13,7 @@ from typing import Literal
 
 from klrepro.doctor.scrubbing import scrub
 from klrepro.doctor.stages import OUTCOME_FILE, STAGES
+from klrepro.machine.arithmetic import spin_limit
 from klrepro.machine.hardware import ANY_GPU, Machine, detect_machine, processor_name
 from klrepro.machine.processes import contained
 from klrepro.plan.choice import gpu_studies_for
@@ -98,8 +99,7 @@ def _run_stage(number: int, machine: Machine) -> StageResult:
 
 def _environment(machine: Machine) -> dict[str, str]:
     """An old card beside newer ones, such as one that drives the screen, is left out as it would be in a study."""
-    variables = os.environ | {"HF_HUB_OFFLINE": "1", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
-    variables.setdefault("GOMP_SPINCOUNT", "5000")
+    variables = os.environ | spin_limit() | {"HF_HUB_OFFLINE": "1", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
     able = machine.able_gpus(ANY_GPU)
     if able and not machine.gpu_fault:
         variables["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.index for gpu in able)

@@ -45,6 +45,11 @@ def variables_for(arithmetic: Arithmetic) -> dict[str, str]:
     return dict(PORTABLE_VARIABLES) if arithmetic == "portable" else {}
 
 
+def spin_limit() -> dict[str, str]:
+    # By default torch's idle threads spin for so long that, beside other work, a small model takes ten times the time.
+    return {"GOMP_SPINCOUNT": os.environ.get("GOMP_SPINCOUNT", "5000")}
+
+
 def thread_limits(threads: int) -> dict[str, str]:
     # Snakemake sets these to the whole job's cores, which every rank would then take.
     return dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(threads))

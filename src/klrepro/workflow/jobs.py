@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from klrepro.evaluate.in_study import evaluate_study
-from klrepro.machine.arithmetic import use_arithmetic_of
+from klrepro.machine.arithmetic import spin_limit, use_arithmetic_of
 from klrepro.machine.hardware import detect_machine
 from klrepro.machine.processes import stop_with
 from klrepro.models.prepare import quiet_hub
@@ -164,8 +164,7 @@ def main() -> None:
     parser.add_argument("job", choices=_JOBS)
     parser.add_argument("arguments", nargs="*")
     options = parser.parse_args()
-    # By default torch's idle threads spin for so long that, beside other work, a small model takes ten times the time.
-    os.environ.setdefault("GOMP_SPINCOUNT", "5000")
+    os.environ.update(spin_limit())
     quiet_hub(progress_bars=options.job == "model")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if scheduler := os.environ.get(SCHEDULER_PID, ""):  # after kill -9 of Snakemake alone, a job would go on unseen
