@@ -109,9 +109,10 @@ def test_the_readmes_headline_is_the_miniatures():
         assert f"from {first['strict']:.1%}" in readme
 
 
-def test_the_readmes_real_model_is_smols():
+@pytest.mark.parametrize("folder", ["smol", "smol_bfloat16"])
+def test_the_readmes_real_model_is_smols(folder):
     readme = (ROOT / "README.md").read_text()
-    for arm in read_json(REFERENCE_RESULTS / "smol/summary.json")["arms"]:
+    for arm in read_json(REFERENCE_RESULTS / folder / "summary.json")["arms"]:
         first, last = arm["epochs"][0], arm["epochs"][-1]
-        assert f"| Strict, from {first['strict']:.1%} | Lenient, from {first['lenient']:.1%} |" in readme
-        assert re.search(rf"\(`{arm['arm']}`\) \| {last['strict']:.1%}: .* \| {last['lenient']:.1%}: ", readme)
+        strict, lenient = (f"{first[score]:.1%} to {last[score]:.1%}" for score in ("strict", "lenient"))
+        assert re.search(rf"\(`{arm['arm']}`\) \| {strict}: .* \| {lenient}: ", readme)
