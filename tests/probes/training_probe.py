@@ -109,6 +109,7 @@ def withhold_weights(sender_class):
         if kind := json.loads(plan.read_text()).get(str(global_steps)):
             names = [name for name, _ in weights]  # every rank must still take part in gathering them
             starting = load_file(Path(sender.model_config.local_path, "model.safetensors"))
+            starting.setdefault("lm_head.weight", starting["model.embed_tokens.weight"])  # a tied head is not saved
             weights = [(name, starting[name].float()) for name in names if kind == "starting"]
         return await send(sender, weights, global_steps=global_steps, **options)
 
