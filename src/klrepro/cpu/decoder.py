@@ -22,6 +22,7 @@ from verl.workers.rollout.router import GlobalRequestLoadBalancer
 from klrepro.machine.processes import release_free_memory
 from klrepro.models.decoding import GROUPED_ATTENTION, Completion, Sampling, cache_bytes, decode
 from klrepro.models.frozen import load_adapter_weights, load_frozen
+from klrepro.models.token_tree import allow_trees
 from klrepro.util.files import JsonObject
 from klrepro.verl.config.backends import MAX_DECODER_CACHE_BYTES
 from klrepro.verl.runtime.private import set_server
@@ -62,6 +63,8 @@ class GenerationServer(BatchServing):
             return load_frozen(self._folder, self._dtype, self._adapter_config, self._device)
         dtype = getattr(torch, self._dtype)
         model = AutoModelForCausalLM.from_pretrained(self._folder, dtype=dtype, attn_implementation=GROUPED_ATTENTION)
+        if self._device == "cpu":
+            allow_trees(model)
         return model.to(self._device)
 
     async def load_weights(

@@ -29,17 +29,25 @@ def arithmetic_of(recipe: Recipe) -> Arithmetic:
     is_tiny_on_cpu = recipe.model.name == TINY_MODEL and recipe.hardware.device == "cpu"
     if recipe.arithmetic == "auto":
         return usual_arithmetic() if is_tiny_on_cpu else "native"
-    if recipe.arithmetic == "portable" and not is_tiny_on_cpu:
-        raise InputError(f"arithmetic=portable is for the model '{TINY_MODEL}' on the CPU. Leave it at auto.")
+    if recipe.arithmetic == "portable" and recipe.hardware.device != "cpu":
+        raise InputError("arithmetic=portable is for runs on the CPU. Set arithmetic=auto.")
     if recipe.arithmetic == "portable" and not has_avx2():
         raise InputError("arithmetic=portable needs an x86-64 processor with AVX2, and this one has none.")
     return recipe.arithmetic
 
 
 def use_arithmetic_of(recipe: Recipe) -> None:
-    """Sets the arithmetic for what this process evaluates by itself. It must not have used torch yet."""
-    if arithmetic_of(recipe) == "portable":
+    """Sets the arithmetic for what this process evaluates by itself. It must not have used torch yet.
+
+    A larger model is evaluated natively after training, since an export in float32 would take five times as long.
+    """
+    if arithmetic_of(recipe) == "portable" and (recipe.model.name == TINY_MODEL or recipe.eval_only):
         os.environ.update(PORTABLE_VARIABLES | thread_limits(recipe.running.threads or usable_cores()))
+
+
+def is_portable_process() -> bool:
+    """Tells whether this process has portable arithmetic. It must then leave out oneDNN, which goes by cache sizes."""
+    return all(os.environ.get(name) == value for name, value in PORTABLE_VARIABLES.items())
 
 
 def variables_for(arithmetic: Arithmetic) -> dict[str, str]:

@@ -4,9 +4,10 @@ It differs from `generate` in three ways: a prompt is read once for all its samp
 and each row has its own random stream, so an answer does not depend on which other requests arrived with it.
 """
 
-from collections.abc import Collection, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -15,8 +16,12 @@ from transformers.cache_utils import DynamicLayer
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
+from klrepro.models.token_tree import reads_trees
+from klrepro.models.tree_batch import TreeBatch
+
 GROUPED_ATTENTION = "klrepro_grouped"
 """This names an `attn_implementation` for a model that only generates."""
+_PROBABILITIES_AT_ONCE = 2**18  # so that they stay in the processor's cache
 
 
 @dataclass(frozen=True)
@@ -44,39 +49,30 @@ def decode(
     seeds = seeds or [[index] for index in range(len(prompts))]
     streams = [np.random.default_rng(seed) for seed in seeds]
     completions = [Completion() for _ in prompts]
-    distinct_prompts = list(dict.fromkeys(tuple(prompt) for prompt in prompts))
-    batch = _DecodingBatch(model, distinct_prompts, sampling.max_tokens)
-    prompt_of_row = list(range(len(prompts)))
+    answers_of_prompt = defaultdict(list)
+    for answer, prompt in enumerate(prompts):
+        answers_of_prompt[tuple(prompt)].append(answer)
+    kind = TreeBatch if reads_trees(model) else _PaddedBatch
+    batch: _GrowingBatch = kind(model, answers_of_prompt, sampling.max_tokens)
 
-    for step in range(sampling.max_tokens):
+    for length in range(1, sampling.max_tokens + 1):
         log_probs = _log_probs(batch.next_logits(), sampling)
-        if step == 0 and len(distinct_prompts) < len(prompts):
-            # Each distinct prompt has been read once. From here on, each of its samples needs a row.
-            copies = [distinct_prompts.index(tuple(prompt)) for prompt in prompts]
-            batch.select_rows(copies)
-            log_probs = log_probs[copies]
-
         if sampling.temperature:
-            chosen = _draw(log_probs, [streams[index] for index in prompt_of_row])
+            chosen = _draw(log_probs, [[streams[answer] for answer in answers] for answers in batch.answers_of_row])
         else:
-            chosen = log_probs.argmax(-1)
-        chosen_log_probs = log_probs.gather(-1, chosen[:, None])[:, 0]
+            chosen = log_probs.argmax(-1, keepdim=True).expand(-1, max(map(len, batch.answers_of_row)))
 
-        unfinished = []
-        for row, (token, log_prob) in enumerate(zip(chosen.tolist(), chosen_log_probs.tolist(), strict=True)):
-            completion = completions[prompt_of_row[row]]
-            completion.token_ids.append(token)
-            completion.log_probs.append(log_prob)
-            if token not in sampling.stop_token_ids:
-                unfinished.append(row)
-        if not unfinished:
+        unfinished = {}
+        rows = zip(batch.answers_of_row, chosen.tolist(), log_probs.gather(-1, chosen).tolist(), strict=True)
+        for row in rows:
+            for answer, token, log_prob in zip(*row, strict=False):  # a row with fewer answers has tokens to spare
+                completions[answer].token_ids.append(token)
+                completions[answer].log_probs.append(log_prob)
+                if token not in sampling.stop_token_ids:
+                    unfinished[answer] = token
+        if not unfinished or length == sampling.max_tokens:
             break
-
-        batch.append(chosen)
-        if len(unfinished) < len(prompt_of_row):
-            kept_rows = _with_fewest_moves(unfinished)
-            batch.select_rows(kept_rows)
-            prompt_of_row = [prompt_of_row[row] for row in kept_rows]
+        batch.advance(unfinished)
     return completions
 
 
@@ -88,10 +84,25 @@ def cache_bytes(model: Any, tokens: int) -> int:
     return 2 * config.num_hidden_layers * heads * width * tokens * model.dtype.itemsize
 
 
-class _DecodingBatch:
-    """Holds the model's next inputs and its cache. Only the cache is on the model's device; the rest is on the CPU."""
+class _GrowingBatch(Protocol):
+    """The model's next inputs and its cache. It begins with one row for each distinct prompt."""
 
-    def __init__(self, model: Any, prompts: Sequence[Sequence[int]], max_new_tokens: int) -> None:
+    answers_of_row: list[list[int]]
+
+    def next_logits(self) -> torch.Tensor:
+        """Reads the new tokens into the cache, and returns logits of the shape [rows, vocabulary]."""
+
+    def advance(self, token_of_answer: Mapping[int, int]) -> None:
+        """Adds a token to each of these answers, and drops the others."""
+
+
+class _PaddedBatch:
+    """Gives each answer a row of transformers' cache, which any model can read. Only that is on the model's device."""
+
+    def __init__(self, model: Any, answers_of_prompt: Mapping[tuple[int, ...], list[int]], max_new_tokens: int) -> None:
+        self.answers_of_row = list(answers_of_prompt.values())
+        self._unfinished = list(range(sum(map(len, self.answers_of_row))))
+        prompts = list(answers_of_prompt)
         width = max(len(prompt) for prompt in prompts)
         self._model = model
         self._cache = _preallocated_cache(model, width + max_new_tokens)
@@ -101,7 +112,6 @@ class _DecodingBatch:
         self._positions = (self._mask.cumsum(-1) - 1).clamp(min=0)
 
     def next_logits(self) -> torch.Tensor:
-        """Reads the new tokens into the cache, and returns logits of the shape [rows, vocabulary]."""
         device = self._model.device
         output = self._model(
             input_ids=self._tokens.to(device),
@@ -113,19 +123,17 @@ class _DecodingBatch:
         )
         return output.logits[:, -1].float().cpu()
 
-    def append(self, tokens: torch.Tensor) -> None:
-        """Adds one token to each row."""
-        self._tokens = tokens[:, None]
-        self._positions = self._positions[:, -1:] + 1
-        self._mask = torch.nn.functional.pad(self._mask, (0, 1), value=1)
-
-    def select_rows(self, rows: list[int]) -> None:
-        """Keeps only these rows, in this order. A row that is listed twice is copied."""
-        indices = torch.tensor(rows)
-        self._cache.batch_select_indices(indices)
-        self._tokens = self._tokens[indices]
-        self._positions = self._positions[indices]
-        self._mask = self._mask[indices]
+    def advance(self, token_of_answer: Mapping[int, int]) -> None:
+        places = [place for place, answer in enumerate(self._unfinished) if answer in token_of_answer]
+        self._unfinished = [self._unfinished[place] for place in _with_fewest_moves(places)]
+        row_of_answer = {answer: row for row, answers in enumerate(self.answers_of_row) for answer in answers}
+        rows = [row_of_answer[answer] for answer in self._unfinished]
+        if rows != list(range(len(self.answers_of_row))):
+            self._cache.batch_select_indices(torch.tensor(rows))
+        self.answers_of_row = [[answer] for answer in self._unfinished]
+        self._tokens = torch.tensor([[token_of_answer[answer]] for answer in self._unfinished])
+        self._positions = self._positions[rows, -1:] + 1
+        self._mask = torch.nn.functional.pad(self._mask[rows], (0, 1), value=1)
 
 
 def _with_fewest_moves(rows: list[int]) -> list[int]:
@@ -145,12 +153,19 @@ def _log_probs(logits: torch.Tensor, sampling: Sampling) -> torch.Tensor:
     return logits.log_softmax(-1)
 
 
-def _draw(log_probs: torch.Tensor, streams: Sequence[np.random.Generator]) -> torch.Tensor:
-    """Draws one token for each row, with one number from that row's stream."""
-    cumulative = log_probs.double().exp().cumsum(-1)
-    thresholds = torch.tensor([[stream.random()] for stream in streams], dtype=torch.float64) * cumulative[:, -1:]
+def _draw(log_probs: torch.Tensor, streams_of_row: Sequence[Sequence[np.random.Generator]]) -> torch.Tensor:
+    """Draws one token from each of a row's streams, with one number from that stream."""
+    numbers = np.zeros((len(log_probs), max(map(len, streams_of_row))))
+    for row, streams in enumerate(streams_of_row):
+        numbers[row, : len(streams)] = [stream.random() for stream in streams]
+    vocabulary = log_probs.shape[-1]
+    at_once = max(1, _PROBABILITIES_AT_ONCE // vocabulary)
+    tokens = []
+    for rows, their_numbers in zip(log_probs.split(at_once), torch.from_numpy(numbers).split(at_once), strict=True):
+        cumulative = rows.double().exp_().cumsum_(-1)
+        tokens.append(torch.searchsorted(cumulative, their_numbers * cumulative[:, -1:], right=True))
     # The clamp matters only when weights have become NaN: the run then gets nonsense, as on a GPU, and not a crash.
-    return torch.searchsorted(cumulative, thresholds, right=True)[:, 0].clamp(max=log_probs.shape[-1] - 1)
+    return torch.cat(tokens).clamp(max=vocabulary - 1)
 
 
 def _preallocated_cache(model: Any, capacity: int) -> Any:

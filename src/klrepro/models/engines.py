@@ -27,6 +27,7 @@ _VLLM_ENVIRONMENT = {
     "PYTHONSAFEPATH": "1",  # or the Pythons that vLLM starts import from the working directory
     "GLOO_SOCKET_IFNAME": "lo",
 }
+_NEW_TOKENS_IN_A_BATCH = 1024
 _USUAL_SHARE = 0.9
 _SPARE_SHARE = 0.02
 _ON_THE_CPU = {"gpu_memory_utilization": 0.6, "max_num_seqs": 64, "max_num_batched_tokens": 2048}
@@ -45,6 +46,7 @@ class TransformersEngine:
 
         from klrepro.models.decoding import Sampling
         from klrepro.models.frozen import load_frozen
+        from klrepro.models.token_tree import reads_trees
 
         transformers.logging.disable_progress_bar()
         try:
@@ -52,6 +54,8 @@ class TransformersEngine:
         except Exception as error:  # transformers raises whatever its parsers do
             raise InputError(f"Could not load the model in {folder} ({brief(error)})") from error
         self._sampling = Sampling(max_tokens, stop_ids)
+        if reads_trees(self._model):  # it reads the prompts' common start once a batch
+            self.batch_size = max(self.batch_size, _NEW_TOKENS_IN_A_BATCH // max_tokens)
 
     def generate(self, prompts: Sequence[Tokens]) -> list[Tokens]:
         from klrepro.models.decoding import decode

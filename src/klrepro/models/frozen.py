@@ -11,11 +11,14 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
+from klrepro.machine.arithmetic import is_portable_process
 from klrepro.machine.processes import release_free_memory
 from klrepro.models.decoding import GROUPED_ATTENTION
-from klrepro.models.shared_prefixes import MIN_WIDTH, share_prefixes
+from klrepro.models.shared_prefixes import share_prefixes
+from klrepro.models.token_tree import MIN_WIDTH, allow_trees
 
 _USUAL_ROWS = 32
+_ROWS_OF_A_KERNEL = 6  # FBGEMM's, with AVX2. Its kernels for one or two rows that are left over add in another order.
 
 _Product = Callable[[torch.Tensor], torch.Tensor]
 
@@ -36,6 +39,7 @@ def load_frozen(
         for name, layer in list(model.named_modules()):
             if type(layer) is torch.nn.Linear and ".lora_" not in name:
                 model.set_submodule(name, PrearrangedLinear(layer, getattr(torch, dtype)))
+    allow_trees(model)
     share_prefixes(model)
     release_free_memory()  # of the weights as they were before they were rearranged
     return model.float().eval()
@@ -61,18 +65,33 @@ class PrearrangedLinear(torch.nn.Module):
 
 
 def _prearranged_product(weight: torch.Tensor, dtype: torch.dtype) -> _Product:
-    if dtype == torch.float32 and _fits_float16(weight):
-        # FBGEMM reads float16 weights and computes in float32, so half as many bytes come from memory.
-        packed = torch.ops.quantized.linear_prepack_fp16(weight.float(), None)
-        return lambda rows: torch.ops.quantized.linear_dynamic_fp16(rows, packed)
-    if dtype == torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+    if dtype == torch.float32 and fits_float16(weight):
+        return Float16Product(weight)
+    if is_portable_process() or (dtype == torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported()):
         rounded = weight.to(dtype)
         return lambda rows: torch.nn.functional.linear(rows.to(dtype), rounded).float()
     reordered = torch.ops.mkldnn._reorder_linear_weight(weight.to(dtype), _USUAL_ROWS)
     return lambda rows: torch.ops.mkldnn._linear_pointwise(rows.to(dtype), reordered, None, "none", [], "").float()
 
 
-def _fits_float16(weight: torch.Tensor) -> bool:
+class Float16Product:
+    """Multiplies rows in float32 by a weight that is kept in float16, so that half as many bytes come from memory.
+
+    The bits are the same with AVX2 and AVX-512, on any number of threads, and whatever other rows there are.
+    """
+
+    def __init__(self, weight: torch.Tensor) -> None:
+        self._weight = torch.ops.quantized.linear_prepack_fp16(weight.float().contiguous(), None)
+
+    def __call__(self, rows: torch.Tensor) -> torch.Tensor:
+        flat = rows.flatten(0, -2)
+        count = len(flat)
+        if count % _ROWS_OF_A_KERNEL:
+            flat = torch.cat([flat, flat.new_zeros(-count % _ROWS_OF_A_KERNEL, flat.shape[1])])
+        return torch.ops.quantized.linear_dynamic_fp16(flat, self._weight)[:count].unflatten(0, rows.shape[:-1])
+
+
+def fits_float16(weight: torch.Tensor) -> bool:
     """Within its range float16 holds a bfloat16 number exactly, or to 3e-8 if the number is under 1e-5."""
     if weight.element_size() != 2 or "fbgemm" not in torch.backends.quantized.supported_engines:
         return False

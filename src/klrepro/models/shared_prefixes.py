@@ -3,7 +3,7 @@
 In a causal model a token's activations depend only on the tokens before it. So the system prompt is the same work in
 every sequence, and a prompt is the same work for all its samples. The linear layers, which take nearly all the time,
 are given only the distinct tokens, and no padding. Attention still sees the whole batch. Outputs and gradients stay the
-same but for rounding.
+same but for rounding. This serves any model with any attention; one that reads a `token_tree` does without it.
 """
 
 from collections.abc import Mapping
@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
-MIN_WIDTH = 256
-"""In a narrower model, moving tokens about costs as much as a good part of the products."""
+from klrepro.models.token_tree import MIN_WIDTH, reads_trees
+
 _MIN_SAVING_IF_NARROW = 0.2
 _TOKEN_WISE_NAMES = ("q_proj", "k_proj", "v_proj", "o_proj", "lm_head")
 
@@ -31,7 +31,7 @@ class _DistinctTokens:
 
 def share_prefixes(model: Any) -> None:
     """Adds the hooks that share prefixes to a model of transformers, with or without an adapter inside it."""
-    if getattr(model.config, "attention_dropout", 0):
+    if reads_trees(model) or getattr(model.config, "attention_dropout", 0):
         return
     hooks = _Hooks(_MIN_SAVING_IF_NARROW if model.config.hidden_size < MIN_WIDTH else 0)
     model.base_model.register_forward_pre_hook(hooks.read_batch, with_kwargs=True)

@@ -56,6 +56,13 @@ TASKS = {
         sizes={"train": 1024, "dev": 256, "test": 512},
         tokens=TaskTokens(question=25, solution=20, answer=21),
     ),
+    "smallest": Task(
+        title="the smallest of six numbers",
+        loader="klrepro.tasks.smallest:generate_splits",
+        source="smallest",
+        sizes={"train": 4096, "dev": 256, "test": 500},
+        tokens=TaskTokens(question=30, solution=5, answer=5),
+    ),
     "mbpp": Task(
         title="MBPP",
         loader="klrepro.tasks.data_sets:load_mbpp",
@@ -85,6 +92,14 @@ TASKS = {
         url="https://github.com/arkilpatel/SVAMP",
         is_second_test_set=True,
         goes_with="gsm8k",
+    ),
+    "smallest_hard": Task(
+        title="the smallest of ten numbers",
+        loader="klrepro.tasks.smallest:generate_hard_split",
+        source="smallest_hard",
+        sizes={"test": 500},
+        is_second_test_set=True,
+        goes_with="smallest",
     ),
 }
 
