@@ -14,8 +14,8 @@ from klrepro.spec.recipe import Data, Recipe
 from klrepro.spec.reward_terms import parse_reward
 from klrepro.spec.tasks import TASKS
 from klrepro.tasks.graders import find_grader
-from klrepro.tasks.graders.base import Grade, Grader, Sample
-from klrepro.tasks.graders.own import check_loads
+from klrepro.tasks.graders.base import Ending, Grade, Grader, Sample
+from klrepro.tasks.graders.own import check_loads, ending_arguments_in_source
 from klrepro.tasks.prepare import needs_the_hub, study_splits
 from klrepro.tasks.problems import Problem
 from klrepro.tasks.rewards import REWARDS, total_reward
@@ -49,15 +49,15 @@ def check_reward(recipe: Recipe) -> None:
         own_files.append(own_grader.file)
     if own_files:
         check_helpers_differ(own_files)
-        _try_once(recipe.reward, recipe.data, recipe.reward_sha256)
+        _try_once(recipe.reward, recipe.data, recipe.rollout.max_response_tokens, recipe.reward_sha256)
 
 
 @functools.cache
-def _try_once(reward: str, data: Data, checksum: str | None) -> None:
+def _try_once(reward: str, data: Data, max_tokens: int, checksum: str | None) -> None:
     """Tries the user's functions. The checksum is part of the cache's key, so that an edited file is tried again."""
     problem = _example(data)
     if problem:
-        _try_on(problem, reward, data)
+        _try_on(problem, reward, data, max_tokens)
         return
     with _time_limit():
         for term in parse_reward(reward):
@@ -67,16 +67,22 @@ def _try_once(reward: str, data: Data, checksum: str | None) -> None:
             check_loads("grader", own_grader)
 
 
-def _try_on(problem: Problem, reward: str, data: Data) -> None:
+def _try_on(problem: Problem, reward: str, data: Data, max_tokens: int) -> None:
     grader = find_grader(data.grader)
     terms = parse_reward(reward)
-    right = replace(Sample.of(problem, problem.solution), grade=Grade(strict=True, lenient=True, in_format=True))
-    wrong = _wrong_sample(problem, grader)
+    # A plan has no tokenizer, so words stand for tokens. Both answers get one length, to differ only in being right.
+    ending = Ending(min(len(problem.solution.split()) + 1, max_tokens), "stop")
+    full_marks = Grade(strict=True, lenient=True, in_format=True)
+    right = replace(Sample.of(problem, problem.solution), grade=full_marks, ending=ending)
+    wrong = replace(_wrong_sample(problem, grader), ending=ending)
+    reads_the_ending = any(term.own_function and ending_arguments_in_source(term.own_function) for term in terms)
     with _time_limit(), contextlib.redirect_stdout(sys.stderr):  # standard output is for --json
         if own_function(data.grader):
             grader.grade(right)
         for_right = asyncio.run(total_reward(terms, right))
         for_wrong = asyncio.run(total_reward(terms, wrong))
+        if reads_the_ending:
+            asyncio.run(total_reward(terms, replace(wrong, ending=Ending(max_tokens, "length"))))
     if problem.solution and for_right <= for_wrong:
         say(
             f"warning: the reward pays {for_right:g} for a right answer, and {for_wrong:g} for a wrong one. The right "

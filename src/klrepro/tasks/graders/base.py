@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from klrepro.tasks.problems import Problem
 from klrepro.tasks.thoughts import reply_of
@@ -38,6 +38,15 @@ class Grade:
         return self.answer or output.strip() or None
 
 
+class Ending(NamedTuple):
+    """Where and why a generated answer ended. A user's reward may name each field as an argument."""
+
+    response_length: int
+    """The answer's tokens, with its stop token. A step's mean length in the record is the mean of these."""
+    finish_reason: Literal["stop", "length"]
+    """It is 'length' only for an answer that was cut off, and not for one whose last allowed token is a stop token."""
+
+
 @dataclass(frozen=True)
 class Sample:
     """One output of a model, and what is known of its problem."""
@@ -55,6 +64,8 @@ class Sample:
     """The problem's other fields, which the user chose. A user's function gets them as `extra_info`."""
     grade: Grade | None = None
     """What the task's grader gave. Without it, a reward takes the answer for a number."""
+    ending: Ending | None = None
+    """Only rewards read it. A grade must follow from the text, since stored answers are graded again."""
 
     @classmethod
     def of(cls, problem: Problem, output: str, split: str = "train", seed: int = 0) -> "Sample":

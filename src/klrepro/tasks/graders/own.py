@@ -1,18 +1,20 @@
 """Calls a user's reward or grader on an answer, and checks what it returns."""
 
+import ast
 import asyncio
 import contextlib
 import inspect
 import json
 import math
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from numbers import Real
 from typing import Any
 
-from klrepro.spec.lookup import OwnFunction
-from klrepro.tasks.graders.base import Grade, Grader, Sample, as_json
+from klrepro.spec.lookup import LoadedFunction, OwnFunction, code_files
+from klrepro.tasks.graders.base import Ending, Grade, Grader, Sample, as_json
 from klrepro.tasks.thoughts import reply_of
 from klrepro.util.errors import InputError, brief
 
@@ -81,7 +83,30 @@ async def call_own_reward(function: OwnFunction, sample: Sample) -> tuple[float,
 def check_loads(kind: str, function: OwnFunction) -> None:
     """Loads a reward or a grader and checks its arguments, without calling it."""
     with contextlib.redirect_stdout(sys.stderr):  # standard output is for --json
-        function.load(kind, offered_for(Sample("", "")))
+        _load(kind, function)
+
+
+def ending_arguments(function: Callable[..., Any]) -> list[str]:
+    """The fields of an answer's ending that a function names.
+
+    `**kwargs` does not bring them, since a function may pass those on to one that takes only verl's arguments.
+    """
+    parameters = inspect.signature(function).parameters
+    return [name for name in Ending._fields if name in parameters]
+
+
+def ending_arguments_in_source(function: OwnFunction) -> list[str]:
+    """The same, read from the function's definition, so that none of the user's code runs."""
+    for file in code_files([function.file]):
+        try:
+            tree = ast.parse(file.read_bytes())
+        except (OSError, SyntaxError, ValueError):
+            continue  # loading it will say why
+        for node in tree.body:
+            if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and node.name == function.name:
+                parameters = [parameter.arg for parameter in node.args.args + node.args.kwonlyargs]
+                return [name for name in Ending._fields if name in parameters]
+    return []
 
 
 def offered_for(sample: Sample, gold: object = None) -> dict[str, Any]:
@@ -110,9 +135,21 @@ def numbers_among(parts: Mapping[Any, Any]) -> dict[str, float]:
     return numbers
 
 
+def _load(kind: str, function: OwnFunction) -> LoadedFunction:
+    """Loads a reward or a grader. Only a reward may name the fields of an answer's ending."""
+    of_every_answer = list(offered_for(Sample("", "")))
+    if kind == "grader":
+        return function.load(kind, of_every_answer)
+    loaded = function.load(kind, [*of_every_answer, *Ending._fields])
+    names = [name for name in loaded.argument_names if name in of_every_answer]
+    return replace(loaded, argument_names=names + ending_arguments(loaded.function))
+
+
 async def _call(kind: str, function: OwnFunction, sample: Sample, gold: object = None) -> Any:
     offered = offered_for(sample, gold)
-    call = function.load(kind, offered)
+    if sample.ending:
+        offered |= sample.ending._asdict()
+    call = _load(kind, function)
     try:
         result = call(offered)
         return await result if inspect.isawaitable(result) else result

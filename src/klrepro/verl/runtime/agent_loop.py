@@ -8,6 +8,7 @@ from verl.trainer.ppo.v1 import AgentLoopManagerTQ
 from verl.utils import tensordict_utils
 
 from klrepro.models.tokenizer import chat_token_ids
+from klrepro.tasks.graders.base import Ending
 from klrepro.util.files import digest_of_value
 from klrepro.verl.runtime.rewarder import GeneratedAnswer, Rewarder
 from klrepro.verl.trainer_settings import settings_in
@@ -93,11 +94,12 @@ class StoppingAgentLoop(SingleTurnAgentLoop):
         stop_ids = settings.stop_token_ids
         ours: SamplingSettings = {"stop_token_ids": stop_ids} | sample_settings(self.rollout_config.seed, kwargs)
         output = await super().run(sampling_params | ours, **kwargs)
-        output.extra_fields["finish_reason"] = finish_reason(output.response_ids, stop_ids, self.response_length)
+        ending = ending_of(output.response_ids, stop_ids, self.response_length)
+        output.extra_fields.update(ending._asdict())
         if settings.rewards_in_loop:  # verl then skips a round trip to its reward workers
             rewarder = Rewarder(self.config, self.tokenizer)
             scored = await rewarder.score_one(
-                GeneratedAnswer(kwargs, output.prompt_ids, output.response_ids, ours.get("seed", 0))
+                GeneratedAnswer(kwargs, output.prompt_ids, output.response_ids, ours.get("seed", 0), ending)
             )
             output.reward_score = scored.reward
             output.extra_fields.update(scored.extra_fields)
@@ -105,10 +107,10 @@ class StoppingAgentLoop(SingleTurnAgentLoop):
         return output
 
 
-def finish_reason(token_ids: Sequence[int], stop_ids: Collection[int], max_tokens: int) -> str:
+def ending_of(token_ids: Sequence[int], stop_ids: Collection[int], max_tokens: int) -> Ending:
     if token_ids and token_ids[-1] in stop_ids:
-        return "stop"
+        return Ending(len(token_ids), "stop")
     if len(token_ids) >= max_tokens:
-        return "length"
+        return Ending(len(token_ids), "length")
     # verl would pass an aborted request on as an ordinary answer. Raising marks the rollout as failed.
     raise RuntimeError(f"generation was aborted after {len(token_ids)} of {max_tokens} tokens")

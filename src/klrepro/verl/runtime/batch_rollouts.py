@@ -19,7 +19,7 @@ from verl.workers.config import HFModelConfig
 
 from klrepro.models.tokenizer import chat_token_ids
 from klrepro.util.errors import KlreproError
-from klrepro.verl.runtime.agent_loop import Ordering, finish_reason, sample_settings
+from klrepro.verl.runtime.agent_loop import Ordering, ending_of, sample_settings
 from klrepro.verl.runtime.rewarder import GeneratedAnswer, Rewarder
 from klrepro.verl.trainer_settings import settings_in
 from klrepro.verl.turns import SamplingSettings
@@ -83,21 +83,20 @@ class _Batches:
         partition = "val" if "validate" in samples[0].row else "train"
         limit = self.rollout.response_length
         try:
-            reasons = [finish_reason(output.token_ids, self.stop_ids, limit) for output in outputs]
+            endings = [ending_of(output.token_ids, self.stop_ids, limit) for output in outputs]
         except RuntimeError as error:
             stage = "The evaluation is not whole" if partition == "val" else "No update was made"
             raise KlreproError(f"A rollout failed at step {step}: {error}. {stage}.") from error
-        pairs = zip(samples, outputs, strict=True)
         scores = self.rewarder.score_all(
             [
-                GeneratedAnswer(each.row, each.prompt_ids, output.token_ids, each.sampling["seed"])
-                for each, output in pairs
+                GeneratedAnswer(each.row, each.prompt_ids, output.token_ids, each.sampling["seed"], ending)
+                for each, output, ending in zip(samples, outputs, endings, strict=True)
             ]
         )
         rewards = [scored.reward for scored in scores]
         others = {name: [sample.row[name] for sample in samples] for name in ("uid", *_FOR_EVALUATION)}
         others["extra_fields"] = [
-            {"finish_reason": reason} | scored.extra_fields for reason, scored in zip(reasons, scores, strict=True)
+            ending._asdict() | scored.extra_fields for ending, scored in zip(endings, scores, strict=True)
         ]
         if partition == "train":
             others = {name: others[name] for name in self._training_columns()}

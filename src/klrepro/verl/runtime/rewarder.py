@@ -13,9 +13,9 @@ from typing import Any
 from klrepro.models.tokenizer import AnswerText
 from klrepro.spec.reward_terms import Term, parse_reward
 from klrepro.tasks.graders import find_grader
-from klrepro.tasks.graders.base import Grade, Grader, Sample
+from klrepro.tasks.graders.base import Ending, Grade, Grader, Sample
 from klrepro.tasks.graders.number import NumberGrader
-from klrepro.tasks.graders.own import OwnFunctionError, offered_for
+from klrepro.tasks.graders.own import OwnFunctionError, ending_arguments, offered_for
 from klrepro.tasks.problems import Problem, read_splits
 from klrepro.tasks.rewards import reward_for
 from klrepro.tasks.thoughts import reply_of
@@ -36,6 +36,7 @@ class GeneratedAnswer:
     prompt_ids: Sequence[int]
     answer_ids: Sequence[int]
     seed: int
+    ending: Ending
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,8 @@ class Rewarder:
         text = self._text.of(rollout.prompt_ids, rollout.answer_ids)
         id = row["extra_info"]["id"]
         if self.has_own_reward or self._grader.runs_code:
-            return Sample.of(_problems(self._folder)[id], text, row["data_source"], seed)
+            sample = Sample.of(_problems(self._folder)[id], text, row["data_source"], seed)
+            return replace(sample, ending=rollout.ending)
         return Sample(text, row["reward_model"]["ground_truth"], id=id, seed=seed)
 
     async def _reward(self, sample: Sample, grade: Grade) -> Rewarded:
@@ -97,17 +99,21 @@ class Rewarder:
 async def verls_reward(klrepro: Mapping[str, str], **arguments: Any) -> Any:
     """Calls a function that the user gave to verl's own reward workers, with the real source and the row's fields.
 
-    In the prepared data the source is the split, since verl reports validation by source.
+    In the prepared data the source is the split, since verl reports validation by source. The answer's ending comes
+    from our agent loop, whose extra fields verl's reward manager has put in `extra_info`.
     """
     folder = Path(klrepro["folder"])
     path = klrepro["path"]
     name = klrepro["name"]
-    problem = _problems(folder)[arguments["extra_info"]["id"]]
+    verls_info = dict(arguments["extra_info"])
+    problem = _problems(folder)[verls_info["id"]]
     offered = offered_for(Sample.of(problem, arguments["solution_str"], arguments["data_source"]))
-    arguments |= {"data_source": problem.source, "extra_info": dict(arguments["extra_info"]) | offered["extra_info"]}
+    arguments |= {"data_source": problem.source, "extra_info": verls_info | offered["extra_info"]}
     with failure_noted(folder):
         try:
-            result = await asyncio.to_thread(_function_for_verl(path, name), **arguments)
+            function = _function_for_verl(path, name)
+            ending = {field: verls_info[field] for field in ending_arguments(function)}
+            result = await asyncio.to_thread(function, **ending | arguments)  # the user's reward_kwargs come first
             return await result if inspect.isawaitable(result) else result
         except Exception as error:
             raise OwnFunctionError(f"The reward {path}:{name} failed ({brief(error)}).") from error
