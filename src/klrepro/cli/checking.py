@@ -120,10 +120,16 @@ def audit(
         list[Path] | None,
         typer.Option(metavar="LOG", help="A log of a second arm, or a folder of them. Repeatable."),
     ] = None,
+    step: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N", help="With --versus: the step to compare. By default the last that half of each arm has."
+        ),
+    ] = None,
     entry: Annotated[bool, typer.Option("--entry", help="Print entries for the published runs.")] = False,
     show_test: Annotated[bool, typer.Option("--show-test", help="Also for a run with running.hide_test.")] = False,
 ) -> None:
-    """Show what a verl log ran, its accuracy and KL, and what it says of the claim. Or compare two arms of logs."""
+    """Show and draw a verl log's accuracy, reward, length, entropy and KL. Or compare two arms of logs."""
     from klrepro.results.claims.protocol import load_protocol
     from klrepro.tools.audit.arms import describe_arms
     from klrepro.tools.audit.command import audit_arms, audit_file
@@ -133,12 +139,14 @@ def audit(
     protocol = load_protocol()
     if more and not versus:
         raise InputError("Several logs are one arm's seeds. Name the other arm's with --versus, or audit one log.")
+    if step is not None and not versus:
+        raise InputError("--step chooses where two arms are compared. Name the other arm's logs with --versus.")
     is_versus_misused = versus and (baseline or out)
     is_entry_misused = entry and (baseline or out or versus or as_json)
     if is_versus_misused or is_entry_misused:
-        raise InputError("--versus goes only with --json, and --entry with no other option.")
+        raise InputError("--versus goes only with --step and --json, and --entry with no other option.")
     if versus:
-        show(audit_arms([log, *(more or [])], versus, protocol, show_test), describe_arms, as_json)
+        show(audit_arms([log, *(more or [])], versus, protocol, show_test, step), describe_arms, as_json)
         return
     if entry:
         print(draft_entries(log), end="")

@@ -134,6 +134,11 @@ def timed_log(version, seconds, study="paper", settings="", gpu="NVIDIA A100-SXM
     return header + printed_config(study, settings) + "".join(steps)
 
 
+@pytest.mark.parametrize(("study", "is_about_it"), [("paper", True), ("origin", True), ("mini", False)])
+def test_the_log_of_a_claims_study_is_about_the_post(audit, study, is_about_it):
+    assert audit(timed_log("0.9.1", 50, study))["about_the_post"] == is_about_it
+
+
 @pytest.mark.parametrize(("seconds", "verdict"), [(70, "reproduced"), (50, "not reproduced"), (60, "inconclusive")])
 def test_speed_is_judged_by_the_ratio_to_the_baseline(audit, seconds, verdict):
     found = audit(timed_log("0.9.1", 50), timed_log("0.2.0.post2", seconds, memory=50))["baseline"]
@@ -174,7 +179,8 @@ def test_the_command_reads_and_plots_a_public_log(workspace):
     assert gsm8k[210] == 0.879
     assert found["reference_kl"] is None
     assert "KL to the reference: not logged" in workspace.klrepro("audit", log, "--out", "plots").stdout
-    assert (workspace.folder / "plots/accuracy.png").read_bytes().startswith(b"\x89PNG")
+    for name in ("accuracy", "reward", "length", "entropy", "kl"):
+        assert (workspace.folder / f"plots/{name}.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.quick

@@ -6,6 +6,7 @@ import pytest
 from scipy import stats
 
 from klrepro.results.claims.protocol import load_protocol
+from klrepro.tools.audit.arms import describe_arms
 from klrepro.tools.audit.command import audit_arms
 from klrepro.util.errors import InputError
 from logs import ACCURACY, config, step
@@ -29,8 +30,61 @@ def write_arm(folder, ends, seeds=(None, None, None), **algorithm):
     return folder
 
 
-def compare(a, b):
-    return audit_arms(a, b, load_protocol())
+def compare(a, b, step=None):
+    return audit_arms(a, b, load_protocol(), step=step)
+
+
+def arms_of_lengths(folder, a, b):
+    logs = [write_log(folder / f"{seed}.log", seed, steps) for seed, steps in enumerate([*a, *b])]
+    return logs[: len(a)], logs[len(a) :]
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("a", "b", "compared", "left_out"),
+    [
+        ([9, 9, 9], [9, 9, 2], 9, [2]),
+        ([9, 6], [9, 2], 9, [6, 2]),
+        ([9, 5, 5], [9, 5, 5], 5, []),
+        ([9, 9], [3, 3], 3, []),
+    ],
+)
+def test_the_usual_step_is_the_last_that_half_of_each_arm_has(tmp_path, a, b, compared, left_out):
+    found = compare(*arms_of_lengths(tmp_path, a, b))
+    assert found["step"] == compared
+    assert [run["last_validated"] for side in "ab" for run in found[side]["left_out"]] == left_out
+    assert found["last_step_of_all"] == min(a + b)
+    assert "step 9" in describe_arms(found)
+
+
+@pytest.mark.quick
+def test_a_run_that_is_left_out_is_named_and_not_counted(tmp_path):
+    a, b = arms_of_lengths(tmp_path, [4, 4], [4, 4, 2])
+    b[2].write_text(step(1, critic__kl=0.1, **{ACCURACY: 0.5}) + step(2, critic__kl=0.1, **{ACCURACY: 0.0}))
+    found = compare(a, b)
+    assert found["b"]["scores"] == [0.3, 0.35]
+    assert found["b"]["collapsed"] == 0
+    assert found["b"]["left_out"] == [{"run": str(b[2]), "last_validated": 2, "collapsed": True}]
+    assert str(b[2]) in describe_arms(found)
+    assert compare(a, b, step=2)["b"]["collapsed"] == 1
+
+
+@pytest.mark.quick
+def test_a_run_that_ended_before_any_score_is_left_out(tmp_path):
+    a, b = arms_of_lengths(tmp_path, [4], [4, 1])
+    b[1].write_text(step(1, critic__kl=0.1))
+    found = compare(a, b)
+    assert found["step"] == 4
+    assert found["b"]["left_out"][0]["last_validated"] is None
+    assert found["last_step_of_all"] is None
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(("length", "listed"), [(3, "1, 2, 3"), (12, "1, 2, 3, ..., 12")])
+def test_a_step_that_an_arm_lacks_is_refused_with_those_that_both_have(tmp_path, length, listed):
+    with pytest.raises(InputError) as refusal:
+        compare(*arms_of_lengths(tmp_path, [15], [length]), step=15)
+    assert str(refusal.value).endswith(f": {listed}.")
 
 
 @pytest.mark.quick
@@ -101,3 +155,5 @@ def test_the_command_compares_logs_or_folders_of_them(workspace):
     assert "+10.0 (-12.7 to +32.7)" in workspace.klrepro("audit", *logs, "--versus", "b").stdout
     assert json.loads(workspace.klrepro("audit", "a", "--versus", "b", "--json").stdout)["a"]["runs"] == logs
     assert workspace.klrepro("audit", *logs).returncode == 2
+    assert json.loads(workspace.klrepro("audit", "a", "--versus", "b", "--step", 0, "--json").stdout)["step"] == 0
+    assert workspace.klrepro("audit", logs[0], "--step", 1).returncode == 2

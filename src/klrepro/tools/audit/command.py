@@ -3,14 +3,14 @@
 Matplotlib is slow to import and `--json` draws nothing, so only the functions that draw import it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from klrepro.results.claims.protocol import Protocol
 from klrepro.tools.audit.arms import ArmsAudit, NamedLog, compare_arms_of_logs
-from klrepro.tools.audit.findings import FileAudit, audit_runs, describe_unread
+from klrepro.tools.audit.findings import FileAudit, audit_runs, describe_unread, is_about_the_post
 from klrepro.util.errors import InputError
 from klrepro.util.files import write_outputs
 from klrepro.util.terminal import say
@@ -38,9 +38,11 @@ def audit_file(
     return audit
 
 
-def audit_arms(a: Sequence[Path], b: Sequence[Path], protocol: Protocol, show_test: bool = False) -> ArmsAudit:
+def audit_arms(
+    a: Sequence[Path], b: Sequence[Path], protocol: Protocol, show_test: bool = False, step: int | None = None
+) -> ArmsAudit:
     """Compares two arms, each given as logs or as folders of logs."""
-    return compare_arms_of_logs(_read_arm(a, show_test), _read_arm(b, show_test), protocol)
+    return compare_arms_of_logs(_read_arm(a, show_test), _read_arm(b, show_test), protocol, step)
 
 
 def _read_arm(paths: Sequence[Path], show_test: bool) -> list[NamedLog]:
@@ -77,7 +79,15 @@ def _write_plots(log: Log, protocol: Protocol, folder: Path) -> None:
     from klrepro.results.report.drawing import render_chart
     from klrepro.results.report.parts import Chart
 
-    charts = [Chart("accuracy", "", partial(_draw_accuracy, log)), Chart("kl", "", partial(_draw_kl, log, protocol))]
+    thresholds = protocol.kl_thresholds if is_about_the_post(log, protocol) else []
+    # A chart without values is written too, and says so. Otherwise that of an earlier log could pass for this one's.
+    charts = [
+        Chart("accuracy", "", partial(_draw_accuracy, log)),
+        Chart("reward", "", partial(_draw_metric, log, log.reward_name, "Mean reward")),
+        Chart("length", "", partial(_draw_metric, log, log.length_name, "Mean length in tokens")),
+        Chart("entropy", "", partial(_draw_metric, log, log.entropy_name, "Entropy")),
+        Chart("kl", "", partial(_draw_kl, log, thresholds)),
+    ]
     files = {}
     for chart in charts:
         for suffix, content in render_chart(chart).items():
@@ -99,7 +109,23 @@ def _draw_accuracy(log: Log, axes: "Axes") -> None:
     axes.set_ylabel("Validation score")
 
 
-def _draw_kl(log: Log, protocol: Protocol, axes: "Axes") -> None:
+def _draw_metric(log: Log, name: str | None, title: str, axes: "Axes") -> None:
+    from klrepro.results.report.drawing import COLOURS, count_axis, say_empty
+
+    if name is None:
+        say_empty(axes, f"The log has no {title.lower()}.")
+        return
+    _draw_series(axes, log.series(name), name, COLOURS[0])
+    count_axis(axes, "Step")
+    axes.set_ylabel(title)
+
+
+def _draw_series(axes: "Axes", series: Mapping[int, float], label: str, colour: str) -> None:
+    marker = "o" if len(series) <= _MAX_MARKERS else None  # a line alone would not show a single step
+    axes.plot(list(series), list(series.values()), label=label, linewidth=0.8, color=colour, marker=marker)
+
+
+def _draw_kl(log: Log, thresholds: Sequence[float], axes: "Axes") -> None:
     from klrepro.results.report.drawing import GREY, count_axis, log_axis, say_empty, styles_for
 
     names = [name for name in (log.reference_kl_name, PPO_KL) if name and log.series(name)]
@@ -107,10 +133,9 @@ def _draw_kl(log: Log, protocol: Protocol, axes: "Axes") -> None:
         say_empty(axes, "The log has no KL.")
         return
     for name, style in styles_for(names).items():
-        series = log.series(name)
-        sizes = [abs(value) for value in series.values()]
-        axes.plot(list(series), sizes, label=name, linewidth=0.8, color=style["color"])
-    for limit in protocol.kl_thresholds:
+        sizes = {step: abs(value) for step, value in log.series(name).items()}
+        _draw_series(axes, sizes, name, style["color"])
+    for limit in thresholds:
         axes.axhline(limit, color=GREY, linewidth=0.7, linestyle=(0, (1, 2)), label="the post's thresholds")
     log_axis(axes, linear_below=0.001)
     count_axis(axes, "Step")

@@ -1,4 +1,7 @@
-"""Says what a log shows, and when the post's thresholds would have fired. The typed dicts are `audit --json`."""
+"""Says what a log shows. The typed dicts are `audit --json`, which has the same keys for every log.
+
+The text names the post, its thresholds and its claims only for a log that is about it.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -38,6 +41,14 @@ class MetricSpread(TypedDict):
     """The first step above each limit."""
 
 
+class MetricTrend(TypedDict):
+    """A metric at its first and its last step. A value is None if it is not finite."""
+
+    metric: str
+    first: float | None
+    last: float | None
+
+
 class RunAudit(TypedDict):
     """What one run of a log shows. A value is None where the log does not tell it."""
 
@@ -48,12 +59,16 @@ class RunAudit(TypedDict):
     scorer: str | None
     start: float | None
     end: float | None
+    about_the_post: bool
     differences: list[str]
     claim: ClaimByOneRun
     steps: int
     restarts: int
     version: str | None
     validation: list[ValidationScore]
+    reward: MetricTrend | None
+    response_length: MetricTrend | None
+    entropy: MetricTrend | None
     reference_kl: MetricSpread | None
     ppo_kl: MetricSpread | None
     warmup_ppo_kl: float | None
@@ -95,6 +110,7 @@ def audit_log(log: Log, baseline: Log | None, protocol: Protocol) -> RunAudit:
         scorer=facts.scorer,
         start=facts.start,
         end=facts.end,
+        about_the_post=is_about_the_post(log, protocol),
         differences=facts.differences,
         claim=_judge_accuracy(facts, protocol),
         steps=len(log.steps),
@@ -103,6 +119,9 @@ def audit_log(log: Log, baseline: Log | None, protocol: Protocol) -> RunAudit:
         validation=[
             ValidationScore(step=step, source=source, score=score) for (step, source), score in log.scores.items()
         ],
+        reward=_trend(log, log.reward_name),
+        response_length=_trend(log, log.length_name),
+        entropy=_trend(log, log.entropy_name),
         reference_kl=_spread(kl_name, log.series(kl_name), protocol.kl_thresholds) if kl_name else None,
         ppo_kl=_spread(PPO_KL, ppo_kl, [protocol.health.warmup_ppo_kl, protocol.recipe["guard.limit"]]),
         warmup_ppo_kl=_mean_in_the_warmup(list(ppo_kl.values()), protocol.recipe["kl.warmup_share"]),
@@ -112,6 +131,20 @@ def audit_log(log: Log, baseline: Log | None, protocol: Protocol) -> RunAudit:
         peak_memory_gb=log.peak_memory_gb,
         baseline=compare_with_baseline(log, baseline, protocol) if baseline else None,
     )
+
+
+def is_about_the_post(log: Log, protocol: Protocol) -> bool:
+    """Tells whether the run has the model and the data of a claim on accuracy, so that it could bear on that claim.
+
+    The post's own model counts under any algorithm, since the score before training is claimed too. The model that
+    its figures seem to come from is that of verl's quickstart, and counts only in the claimed experiment.
+    """
+    facts = facts_of(log)
+    post = protocol.accuracy.scope
+    origin = protocol.origin_accuracy.scope
+    if facts.model == model_name(post.model):
+        return log.trains_on(post.dataset) or log.gsm8k_source is not None
+    return facts.model == model_name(origin.model) and facts.algorithm == "PPO" and log.trains_on(origin.dataset)
 
 
 def describe_runs(audit: FileAudit, protocol: Protocol) -> str:
@@ -144,6 +177,13 @@ def _mean_in_the_warmup(values: list[float], warmup_share: float) -> float | Non
     return None
 
 
+def _trend(log: Log, metric: str | None) -> MetricTrend | None:
+    if metric is None:
+        return None
+    values = [value if math.isfinite(value) else None for value in log.series(metric).values()]
+    return MetricTrend(metric=metric, first=values[0], last=values[-1])
+
+
 def _spread(metric: str, values: Mapping[int, float], limits: list[float]) -> MetricSpread | None:
     if not values:
         return None
@@ -165,15 +205,19 @@ def _first_step_over(values: Mapping[int, float], limit: float) -> int | None:
 
 
 def _describe_run(run: RunAudit, protocol: Protocol) -> str:
-    claim = run["claim"]
     lines = [
         *_describe_training(run),
         *_describe_scores(run["validation"]),
+        _describe_trend("Reward", run["reward"]),
+        _describe_trend("Tokens an answer", run["response_length"]),
+        _describe_trend("Entropy", run["entropy"]),
         *_describe_health(run, protocol),
         *_describe_speed(run),
-        f"Differs from the post: {'; '.join(run['differences']) or 'in nothing that the log shows'}.",
-        f"On the claim '{claim['id']}', this run alone: {claim['finding']}. {claim['reason']}",
     ]
+    if run["about_the_post"]:
+        claim = run["claim"]
+        lines.append(f"Differs from the post: {'; '.join(run['differences']) or 'in nothing that the log shows'}.")
+        lines.append(f"On the claim '{claim['id']}', this run alone: {claim['finding']}. {claim['reason']}")
     return "\n".join(lines)
 
 
@@ -201,16 +245,25 @@ def _describe_scores(validation: list[ValidationScore]) -> list[str]:
     return lines
 
 
+def _describe_trend(title: str, trend: MetricTrend | None) -> str:
+    if trend is None:
+        return f"{title}: not logged."
+    first = _or_unknown(trend["first"], ".4g")
+    last = _or_unknown(trend["last"], ".4g")
+    return f"{title} ({trend['metric']}): first {first}, last {last}"
+
+
 def _describe_health(run: RunAudit, protocol: Protocol) -> list[str]:
+    with_limits = run["about_the_post"]
     lines = [
-        *_describe_spread("KL to the reference", run["reference_kl"]),
-        *_describe_spread("Size of ppo_kl", run["ppo_kl"]),
-        *_describe_spread("Seconds for the actor's update", run["update_seconds"]),
+        *_describe_spread("KL to the reference", run["reference_kl"], with_limits),
+        *_describe_spread("Size of ppo_kl", run["ppo_kl"], with_limits),
+        *_describe_spread("Seconds for the actor's update", run["update_seconds"], with_limits),
     ]
-    if run["update_seconds"]:
+    if with_limits and run["update_seconds"]:
         cards = protocol.health.timed_on
         lines.append(f"  The post's time limit is for {cards.name} cards of {cards.memory_gb:g} GB only.")
-    if run["warmup_ppo_kl"] is not None:
+    if with_limits and run["warmup_ppo_kl"] is not None:
         limit = protocol.health.warmup_ppo_kl
         lines.append(f"Mean size of ppo_kl in the warm-up: {run['warmup_ppo_kl']:.3g} (limit {limit:g}).")
     if run["first_not_finite"] is not None:
@@ -218,10 +271,12 @@ def _describe_health(run: RunAudit, protocol: Protocol) -> list[str]:
     return lines
 
 
-def _describe_spread(title: str, spread: MetricSpread | None) -> list[str]:
+def _describe_spread(title: str, spread: MetricSpread | None, with_limits: bool) -> list[str]:
     if spread is None:
         return [f"{title}: not logged."]
     lines = [f"{title} ({spread['metric']}): median {_or_unknown(spread['median'])}, max {_or_unknown(spread['max'])}"]
+    if not with_limits:
+        return lines
     for limit, step in spread["first_over"].items():
         when = "never" if step is None else f"first at step {step}"
         lines.append(f"  over {limit}: {when}")
@@ -239,7 +294,9 @@ def _describe_speed(run: RunAudit) -> list[str]:
         speed_ratio += f" ({interval[0]:.3g} to {interval[1]:.3g})"
     memory_ratio = _or_unknown(ratios["peak_memory_ratio"])
     lines.append(f"As a ratio to the baseline: tokens a second {speed_ratio}; peak memory {memory_ratio}.")
-    lines += [f"The claim '{claim['id']}': {claim['verdict']}. {claim['reason']}" for claim in ratios["claims"]]
+    for claim in ratios["claims"]:
+        if run["about_the_post"] or claim["verdict"] != "not tested":
+            lines.append(f"The claim '{claim['id']}': {claim['verdict']}. {claim['reason']}")
     return lines
 
 

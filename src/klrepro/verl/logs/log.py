@@ -16,11 +16,14 @@ from klrepro.util.terminal import say
 from klrepro.verl.config.translate import ROLLOUT, Settings
 from klrepro.verl.logs.lines import SUPERVISED, Message, Metrics, Unread, clean_lines, read_lines
 from klrepro.verl.metrics import (
+    ENTROPY,
+    ENTROPY_PER_TOKEN,
     EVALUATION_SECONDS,
     HIDES_TEST,
     KL_LOSS,
     REFERENCE_KL,
     RESPONSE_LENGTH,
+    REWARD,
     SAVE_SECONDS,
     STEP_SECONDS,
     TOKENS,
@@ -33,6 +36,8 @@ _MODEL_PATH = "actor_rollout_ref.model.path"
 _FIRST_STEP = 1  # or 0, in the oldest versions
 _CONSOLE_ROUNDING = 6e-4  # older versions print three decimals
 _REFERENCE_KLS = (REFERENCE_KL, "critic/kl", KL_LOSS)
+_REWARDS = (REWARD, "critic/rewards/mean")  # the second is after any KL penalty
+_ENTROPIES = (ENTROPY_PER_TOKEN, ENTROPY, "actor/entropy_loss")  # older versions have only the last
 _PAUSES = (EVALUATION_SECONDS, SAVE_SECONDS)
 
 _SCORE = re.compile(r"val-core/(.+)/([^/]+)/mean@\d+")
@@ -68,6 +73,10 @@ class Log:
     def curve(self, source: str) -> dict[int, float]:
         """The validation scores of one data source, by step."""
         return {step: score for (step, name), score in self.scores.items() if name == source}
+
+    def trains_on(self, data_set: str) -> bool:
+        """Tells whether the path of a training file names the data set, which is given in lower case."""
+        return any(data_set in file.lower() for file in self.training_files)
 
     def integer_setting(self, key: str) -> int | None:
         value = self.config.get(key)
@@ -118,6 +127,18 @@ class Log:
         return logged[0] if logged else None
 
     @property
+    def reward_name(self) -> str | None:
+        return self._first_logged(_REWARDS)
+
+    @property
+    def length_name(self) -> str | None:
+        return self._first_logged([RESPONSE_LENGTH])
+
+    @property
+    def entropy_name(self) -> str | None:
+        return self._first_logged(_ENTROPIES)
+
+    @property
     def first_step_not_finite(self) -> int | None:
         """The first step at which a loss or the norm of a gradient is not finite."""
         for step, metrics in self.steps.items():
@@ -149,6 +170,9 @@ class Log:
             if 0 < tokens < math.inf and 0 < seconds < math.inf:
                 speeds.append(tokens / seconds)
         return speeds
+
+    def _first_logged(self, names: Iterable[str]) -> str | None:
+        return next((name for name in names if self.series(name)), None)
 
     def _tokens(self, metrics: Metrics) -> float:
         """Counts a step's prompts and responses, over all GPUs."""
