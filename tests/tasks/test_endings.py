@@ -1,6 +1,7 @@
 """A reward may name the answer's length and finish reason."""
 
 import asyncio
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from klrepro.run.plan.runs import make_plan
 from klrepro.spec.reward_terms import parse_reward
 from klrepro.tasks.graders.base import Ending, Sample
+from klrepro.tasks.problems import Problem
 from klrepro.tasks.rewards import total_reward
 from klrepro.util.errors import InputError
 
@@ -62,6 +64,27 @@ def test_a_grader_cannot_name_what_stored_answers_lack():
     Path("r.py").write_text(BREVITY)
     with pytest.raises(InputError, match="takes 'response_length'"):
         make_plan("mini", {"data.grader": "r.py:brevity"})
+
+
+@pytest.mark.parametrize(
+    ("code", "reward_kwargs", "result"),
+    [
+        ("def f(response_length, finish_reason, **_): return response_length, finish_reason", {}, (5, "stop")),
+        ("def f(response_length, extra_info, **_): return extra_info['response_length'] - response_length", {}, 95),
+        ("def f(response_length, **_): return response_length", {"response_length": 512}, 512),
+        ("def f(data_source, solution_str, ground_truth, extra_info, **others): return others", {}, {}),
+    ],
+)
+def test_a_function_for_verls_workers_keeps_its_columns_and_its_settings(monkeypatch, code, reward_kwargs, result):
+    from klrepro.verl.runtime import rewarder
+
+    problem = replace(Problem.asking("a", "3+4?", "7", ""), info={"response_length": 100})
+    monkeypatch.setattr(rewarder, "_problems", lambda folder: {"a": problem})
+    Path("r.py").write_text(code)
+    ours = {"folder": ".", "path": str(Path("r.py").resolve()), "name": "f"}
+    info = {"id": "a", "response_length": 5, "finish_reason": "stop"}
+    verls = {"data_source": "train", "solution_str": "7", "ground_truth": "7", "extra_info": info}
+    assert asyncio.run(rewarder.verls_reward(ours, **verls, **reward_kwargs)) == result
 
 
 @pytest.mark.parametrize(
