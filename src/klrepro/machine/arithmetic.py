@@ -46,7 +46,7 @@ def use_arithmetic_of(recipe: Recipe) -> None:
 
 
 def is_portable_process() -> bool:
-    """Tells whether this process has portable arithmetic. It must then leave out oneDNN, which goes by cache sizes."""
+    """Tells whether this process has portable arithmetic. oneDNN cuts a large product by the size of the cache."""
     return all(os.environ.get(name) == value for name, value in PORTABLE_VARIABLES.items())
 
 

@@ -18,7 +18,6 @@ from klrepro.models.shared_prefixes import share_prefixes
 from klrepro.models.token_tree import MIN_WIDTH, allow_trees
 
 _USUAL_ROWS = 32
-_ROWS_OF_A_KERNEL = 6  # FBGEMM's, with AVX2. Its kernels for one or two rows that are left over add in another order.
 
 _Product = Callable[[torch.Tensor], torch.Tensor]
 
@@ -36,6 +35,7 @@ def load_frozen(
     if device != "cpu":
         return model.to(device).eval()
     if model.config.hidden_size >= MIN_WIDTH:
+        fuse_adapters(model)
         for name, layer in list(model.named_modules()):
             if type(layer) is torch.nn.Linear and ".lora_" not in name:
                 model.set_submodule(name, PrearrangedLinear(layer, getattr(torch, dtype)))
@@ -51,6 +51,26 @@ def load_adapter_weights(model: Any, weights: Mapping[str, torch.Tensor]) -> Non
         for name, parameter in model.named_parameters():
             if ".lora_" in name:
                 parameter.copy_(weights["base_model.model." + name.replace(".default.", ".")])
+
+
+def fuse_adapters(model: Any) -> None:
+    """Has each of PEFT's adapters add its output in one product, in place of three passes over that output."""
+    for layer in model.modules():
+        for name in getattr(layer, "lora_A", ()):
+            layer.lora_variant.setdefault(name, _FusedAdapter)
+
+
+class _FusedAdapter:
+    """Plain LoRA, as one of PEFT's variants. It cannot be merged."""
+
+    @staticmethod
+    def forward(layer: Any, active_adapter: str, x: torch.Tensor, result: torch.Tensor, **_: Any) -> torch.Tensor:
+        rows = layer.lora_dropout[active_adapter](x).flatten(0, -2)
+        # The copy comes first. Straight after one of FBGEMM's products, MKL's portable ones take four times as long.
+        total = result.flatten(0, -2).clone()
+        narrow = layer.lora_A[active_adapter].weight @ rows.T
+        total.addmm_(narrow.T, layer.lora_B[active_adapter].weight.T, alpha=layer.scaling[active_adapter])
+        return total.view_as(result)
 
 
 class PrearrangedLinear(torch.nn.Module):
@@ -86,8 +106,9 @@ class Float16Product:
     def __call__(self, rows: torch.Tensor) -> torch.Tensor:
         flat = rows.flatten(0, -2)
         count = len(flat)
-        if count % _ROWS_OF_A_KERNEL:
-            flat = torch.cat([flat, flat.new_zeros(-count % _ROWS_OF_A_KERNEL, flat.shape[1])])
+        # With AVX2, FBGEMM takes six rows at a time. Its kernels for one or two that are left add in another order.
+        if count % 6 in (1, 2):
+            flat = torch.cat([flat, flat.new_zeros(2, flat.shape[1])])
         return torch.ops.quantized.linear_dynamic_fp16(flat, self._weight)[:count].unflatten(0, rows.shape[:-1])
 
 

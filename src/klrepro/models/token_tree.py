@@ -5,7 +5,6 @@ The model reads the tree's nodes as one row, each at its own position, and a nod
 gradients are those of the padded batch, but for rounding.
 """
 
-import os
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -109,7 +108,12 @@ class TokenTree:
 
 def shared_length(sequences: Sequence[list[int]]) -> int:
     """The number of tokens with which all the sequences begin."""
-    return len(os.path.commonprefix(sequences))
+    first = min(sequences)
+    last = max(sequences)
+    for length, (token, other) in enumerate(zip(first, last, strict=False)):
+        if token != other:
+            return length
+    return len(first)
 
 
 def _tokens_of(states: torch.Tensor, nodes: torch.Tensor) -> torch.Tensor:
