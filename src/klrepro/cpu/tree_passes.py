@@ -11,6 +11,8 @@ from verl.utils import tensordict_utils, torch_functional
 
 from klrepro.models.token_tree import TokenTree, model_inputs, reads_trees
 
+_NODES_AT_ONCE = 16  # so that their probabilities stay in the processor's cache
+
 
 @dataclass(frozen=True)
 class _AnswerTokens:
@@ -21,7 +23,8 @@ class _AnswerTokens:
     places: torch.Tensor
     node_of_place: torch.Tensor
     """For each of `places`, an index into `nodes`."""
-    sequences: torch.Tensor
+    sequences: Any
+    """The tokens, as a nested tensor."""
 
     @property
     def tokens(self) -> torch.Tensor:
@@ -71,7 +74,7 @@ class PolicyTreePasses(_TreePasses):
         chosen = answers.node_of_place * logits.shape[-1] + answers.tokens
         outputs = {"log_probs": log_probs.flatten().index_select(0, chosen)}
         if _asks_for(batch, "calculate_entropy"):
-            entropy = -(logits.softmax(-1) * log_probs).sum(-1)
+            entropy = torch.cat([-(rows.softmax(-1) * rows).sum(-1) for rows in log_probs.split(_NODES_AT_ONCE)])
             outputs["entropy"] = entropy.index_select(0, answers.node_of_place)
         if _asks_for(batch, "calculate_sum_pi_squared"):
             squares = torch_functional.calculate_sum_pi_squared_from_logits(logits)
