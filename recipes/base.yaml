@@ -24,7 +24,11 @@ data:
   answer_column: answer
   solution_column: null
 
+label: null
 algorithm: ppo
+advantage: null
+loss: null
+parameters: {}
 eval_only: false
 epochs: 20
 batch_size: 1024

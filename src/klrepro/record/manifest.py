@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, RootModel
 
 from klrepro.record import FORMAT
-from klrepro.record.upgrade import settings_to_go_on_with, upgrade_recipe, upgrade_verl_config
+from klrepro.record.upgrade import STORED_ONLY_IF_SET, settings_to_go_on_with, upgrade_recipe, upgrade_verl_config
 from klrepro.spec.load import validate
 from klrepro.spec.recipe import Recipe
 from klrepro.util.errors import InputError
@@ -72,7 +72,8 @@ class RunConfig(RootModel[JsonObject]):
 
     @classmethod
     def of(cls, recipe: Recipe, verl: JsonObject) -> "RunConfig":
-        return cls({"recipe": recipe.model_dump(), "verl": verl})
+        unset = {key for key, usual in STORED_ONLY_IF_SET.items() if getattr(recipe, key) == usual}
+        return cls({"recipe": recipe.model_dump(exclude=unset), "verl": verl})
 
     @cached_property
     def recipe(self) -> Recipe:

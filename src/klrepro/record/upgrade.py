@@ -10,7 +10,19 @@ from typing import Any
 from klrepro.spec.load import RESERVED_NAMES, load_packaged_study
 from klrepro.util.files import JsonObject
 
+STORED_ONLY_IF_SET: Mapping[str, object] = {
+    "label": None,
+    "advantage": None,
+    "advantage_sha256": None,
+    "loss": None,
+    "loss_sha256": None,
+    "parameters": {},
+    "verl_sha256": None,
+}
+"""A record leaves these keys out while they have these values, so an arm without them keeps its config's hash."""
+
 ADDED_RECIPE_KEYS: Mapping[str, object] = {
+    **STORED_ONLY_IF_SET,
     "model.chat_template_arguments": {},
     "data.shots": 0,
     "data.prompt": "verl",
@@ -82,7 +94,7 @@ def upgrade_recipe(stored: JsonObject) -> JsonObject:
         section, _, name = key.rpartition(".")
         holder = recipe.setdefault(section, {}) if section else recipe
         if isinstance(holder, dict):  # otherwise the record is damaged, which its validation will say
-            holder.setdefault(name, value)
+            holder.setdefault(name, copy.copy(value))
     return recipe
 
 

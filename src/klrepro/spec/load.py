@@ -35,10 +35,12 @@ RESERVED_NAMES = (
 
 _STUDY_KEYS = ("arms", "seeds", "first_seed", "base")
 _TEMPLATE_ARGUMENTS = "model.chat_template_arguments"
-_TEXT_KEYS = ("model.name", "model.revision", "data.prompt", "data.system")  # they may look like a number or a mapping
+_PARAMETERS = "parameters"
+# These may look like a number or a mapping.
+_TEXT_KEYS = ("model.name", "model.revision", "data.prompt", "data.system", "label")
 _SUFFIXES = (".yaml", ".yml")
 _SEEDS_WITH_COMMAS = re.compile(r"\d+( ?, ?\d+)+,?|\d+,")
-_UNION_MEMBER = re.compile(r"constrained-|list\[|literal\[|bool$")  # pydantic names the one that it tried
+_UNION_MEMBER = re.compile(r"constrained-|function-|list\[|literal\[|bool$")  # pydantic names the one that it tried
 
 _Schema = TypeVar("_Schema", bound=BaseModel)
 
@@ -61,6 +63,8 @@ def parse_settings(assignments: Sequence[str]) -> dict[str, Any]:
         if not (key and equals):
             raise InputError(f"Expected KEY=VALUE, as in actor.lr=1e-6, and got '{assignment}'.")
         settings[key] = value if key in _TEXT_KEYS else parse_yaml(value, f"The value of {key}")
+    if settings.get("label") == "null":
+        settings["label"] = None
     return settings
 
 
@@ -238,9 +242,12 @@ def _assign(values: dict[str, Any], key: str, value: object, source: str) -> Non
     if key.startswith(f"{_TEMPLATE_ARGUMENTS}."):
         values["model"]["chat_template_arguments"][key.removeprefix(f"{_TEMPLATE_ARGUMENTS}.")] = value
         return
+    if section == _PARAMETERS and rest:
+        values[_PARAMETERS][rest] = value
+        return
     if value == {} and isinstance(values.get(key), dict):
         return  # a section with nothing in it
-    _require_known(key, [_TEMPLATE_ARGUMENTS, *dict(flatten(values))], source)
+    _require_known(key, [_TEMPLATE_ARGUMENTS, _PARAMETERS, *dict(flatten(values))], source)
     if rest:
         values[section][rest] = value
     else:

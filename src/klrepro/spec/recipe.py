@@ -1,5 +1,6 @@
 """Every setting of a recipe, and what a change of it affects. The values are in recipes/."""
 
+import math
 import re
 from enum import IntEnum
 from pathlib import Path
@@ -66,6 +67,22 @@ def _checked_template_arguments(arguments: dict[str, object]) -> dict[str, objec
         if not isinstance(value, str | int | float | None) or "${" in str(value):  # verl's config would resolve that
             raise ValueError(f"{name} takes true, false, null, a number, or text in quotes without '${{'")
     return arguments
+
+
+def _checked_parameters(parameters: dict[str, object]) -> dict[str, object]:
+    for name, value in parameters.items():
+        if not name.isidentifier():
+            raise ValueError(f"'{name}' cannot be an argument of a function")
+        for item in value if isinstance(value, list) else [value]:
+            if not isinstance(item, str | int | float | None) or (isinstance(item, float) and not math.isfinite(item)):
+                raise ValueError(f"{name} takes true, false, null, a finite number, text, or a list of those")
+    return parameters
+
+
+def _checked_label(label: str) -> str:
+    if not label.strip() or not label.isprintable():
+        raise ValueError("a label is one line of text")
+    return label
 
 
 class Effect(IntEnum):
@@ -309,8 +326,20 @@ class Recipe(_Section):
 
     model: Model
     data: Data
+    label: Annotated[Annotated[str, Field(max_length=100), AfterValidator(_checked_label)] | None, Effect.SPEED]
+    """What reports call the arm's method."""
     algorithm: str
     """ppo, grpo, dr_grpo, rloo, reinforce_pp or dapo."""
+    advantage: str | None
+    """One of verl's estimators, or FILE.py:FUNCTION. null is the algorithm's own."""
+    advantage_sha256: str | None = None
+    """Of your own advantage's files. It is filled in."""
+    loss: str | None
+    """One of verl's policy losses, or FILE.py:FUNCTION. null is the algorithm's own."""
+    loss_sha256: str | None = None
+    """Of your own loss's files. It is filled in."""
+    parameters: Annotated[dict[str, Any], AfterValidator(_checked_parameters)]
+    """Further arguments for your own advantage and loss, as in {tau: 0.2}. Each gets those that it names."""
     epochs: Count
     """Passes over the training problems."""
     batch_size: Count
@@ -354,6 +383,8 @@ class Recipe(_Section):
     hardware: Hardware
     verl: dict[str, Any]
     """Any of verl's settings by dotted name, applied last. A leading + adds one that its YAML does not list."""
+    verl_sha256: str | None = None
+    """Of your own code that verl loads, such as an external_lib. It is filled in."""
 
     @property
     def rollout_engine(self) -> RolloutEngine:

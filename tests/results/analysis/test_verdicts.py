@@ -5,6 +5,7 @@ import fnmatch
 import pytest
 
 from klrepro.record.manifest import Source
+from klrepro.record.upgrade import STORED_ONLY_IF_SET
 from klrepro.results.analysis.study import analyse
 from klrepro.results.analysis.verdicts import judge_claims, why_out_of_scope
 from klrepro.results.claims.protocol import load_protocol
@@ -152,7 +153,7 @@ def test_every_recipe_key_is_either_part_of_the_claims_or_declared_harmless():
     protocol = load_protocol()
     keys = recipe_keys(papers_recipe())
     in_each_scope = {"model.name", "data.name", "hardware.ranks"}
-    assert keys - harmless_among(keys, protocol) == set(protocol.recipe) | in_each_scope
+    assert keys - harmless_among(keys, protocol) == {*protocol.recipe, *in_each_scope, *STORED_ONLY_IF_SET}
 
 
 @pytest.mark.quick
@@ -165,7 +166,7 @@ def test_the_protocol_and_the_recipes_tags_agree_on_what_leaves_the_maths_of_ppo
     by_tag = {key for key in keys if key not in recipe_differences(recipe, with_a_change(recipe, key), Effect.MATHS)}
     by_protocol = harmless_among(keys, load_protocol())
     assert by_protocol - by_tag == set()
-    assert by_tag - by_protocol == {"hardware.ranks"}  # each claim's scope decides on that
+    assert by_tag - by_protocol == {"hardware.ranks", "label"}  # a claim's scope decides on those
 
 
 def test_the_protocol_calls_no_key_of_verl_harmless_that_changes_the_maths():

@@ -100,6 +100,7 @@ def _forfeiting_settings(setup: Setup, scope: Scope, protocol: Protocol) -> list
     changed |= {key for key, value in pinned.items() if settings.get(key) != value}
     changed |= {key for key in settings if key.startswith("verl.")}
     changed = {key for key in changed if not key.startswith("running.")}  # those are free under any protocol
+    changed.discard("label")
     if scope.any_gpus:
         changed.discard("hardware.ranks")
     return sorted(changed - harmless_among(changed, protocol))
