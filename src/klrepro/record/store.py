@@ -1,4 +1,4 @@
-"""Reads and writes one run's folder: its manifest, its steps, its events and its answers."""
+"""Reads and writes one run's folder: its manifest, its steps, its events, its answers and the user's code."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -27,6 +27,7 @@ from klrepro.util.files import (
 METRICS = "metrics.jsonl"
 EVENTS = "events.jsonl"
 MANIFEST = "manifest.json"
+CODE = "code"
 
 
 @dataclass(frozen=True)
@@ -122,6 +123,10 @@ class RunRecord:
     def read_answers(self, split: str, epoch: int) -> list[Answer]:
         return read_answers(self.answers_file(split, epoch))
 
+    def code_folder(self, kind: str) -> Path:
+        """Where the record has its copy of one kind of the user's code, such as 'loss'."""
+        return self.folder / CODE / kind
+
     def changed_files(self, manifest: Manifest) -> list[str]:
         """The names of the files that were changed, added or removed since the run ended."""
         present = {} if manifest.status == "unfinished" else self.checksums()
@@ -129,6 +134,7 @@ class RunRecord:
 
     def checksums(self) -> dict[str, str]:
         paths = [self.folder / METRICS, self.folder / EVENTS, *visible(self.folder, "answers/**/*.jsonl.gz")]
+        paths += visible(self.folder, f"{CODE}/**/*.py")
         return {str(path.relative_to(self.folder)): digest_of_file(path) for path in paths if path.exists()}
 
     def _ends_with(self, step: int) -> bool:

@@ -9,9 +9,10 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from klrepro.spec.own_files import anchored, with_checksums
+from klrepro.spec.own_files import anchored, own_algorithm, with_checksums
 from klrepro.spec.recipe import NAME, Recipe
-from klrepro.spec.study import StudyFile, StudySpec, Variant, cells_of
+from klrepro.spec.secrets import is_secret
+from klrepro.spec.study import Cell, StudyFile, StudySpec, Variant, cells_of
 from klrepro.util.errors import InputError, unknown_name
 from klrepro.util.paths import WORKFLOW_ROOT, public_path, user_path
 from klrepro.util.yaml_text import parse_yaml, read_yaml
@@ -85,7 +86,7 @@ def load_study(name: str, settings: Mapping[str, Any]) -> StudyFile:
     study = StudyFile.model_validate(dict(spec) | {"arms": arms, "name": path.stem, "folder": folder, "file": file})
     if not study.grid:
         return study
-    return _with_cells(study, written_arms=[_name_of_arm(arm, folder, folder) for arm in written.arms])
+    return _with_cells(study, [_name_of_arm(arm, folder, folder) for arm in written.arms], settings)
 
 
 def load_packaged_study(name: str) -> StudyFile:
@@ -103,9 +104,10 @@ def load_recipe(study: StudySpec, arm: str, settings: Mapping[str, Any], left_ou
     swept = dict(flatten(users)).keys() & dict(flatten(variant.recipe)).keys()
     if swept:
         raise InputError(f"{min(swept)} is what the arm '{arm}' of this sweep varies, so it cannot be set.")
+    arm_layer = _Layer(str(arm_file), read_yaml(arm_file), arm_file.parent)
     layers = [
         *_study_layers(study, folder),
-        _Layer(str(arm_file), read_yaml(arm_file), arm_file.parent),
+        arm_layer,
         _Layer("your settings", users, Path()),
         _Layer(f"the variant {arm}", variant.recipe, folder),
     ]
@@ -115,7 +117,16 @@ def load_recipe(study: StudySpec, arm: str, settings: Mapping[str, Any], left_ou
         kept = {key: value for key, value in flatten(layer.settings) if key.replace("+", "") not in left_out}
         recipe = _apply(recipe, anchored(kept, layer.folder), layer.source)
     recipe = _apply(recipe, _scaled(recipe, variant.scale, arm), f"the variant {arm}")
+    if not own_algorithm(recipe) and not parameters_among(arm_layer.settings):
+        # They are meant for the study's other arms, and must not make another recipe of this one.
+        recipe = recipe.model_copy(update={"parameters": {}})
     return with_checksums(recipe)
+
+
+def parameters_among(settings: Mapping[str, Any]) -> list[str]:
+    """The names of the `parameters` that these settings give."""
+    keys = [key.lstrip("+") for key, _ in flatten(settings)]
+    return [key.removeprefix(f"{_PARAMETERS}.") for key in keys if key.startswith(f"{_PARAMETERS}.")]
 
 
 @functools.cache
@@ -189,11 +200,12 @@ def _read_seeds(given: object) -> object:
     return given
 
 
-def _with_cells(study: StudyFile, written_arms: list[str]) -> StudyFile:
+def _with_cells(study: StudyFile, written_arms: list[str], settings: Mapping[str, Any]) -> StudyFile:
     """Makes each cell of the grid a variant. `study.arms` names cells, or arms, which stand for all their cells."""
     grid = dict(flatten(study.grid))
     written_cells = cells_of(list(study.variants) or written_arms, grid)
     cells = written_cells | cells_of([name for name in study.arms if name not in written_cells], grid)
+    cells = _without_idle_parameters(cells, study, settings)
     variants = {}
     for name, cell in cells.items():
         if study.variants and cell.arm not in study.variants:
@@ -202,9 +214,34 @@ def _with_cells(study: StudyFile, written_arms: list[str]) -> StudyFile:
         variants[name] = start.model_copy(update={"recipe": dict(flatten(start.recipe)) | cell.values})
     arms = []
     for asked in study.arms:
-        arms += [name for name, cell in cells.items() if asked in (name, cell.arm)]
-    changed = {"arms": list(dict.fromkeys(arms)), "variants": variants, "cells": cells}
+        of_the_arm = [name for name, cell in cells.items() if asked in (name, cell.arm)]
+        if not of_the_arm:
+            raise InputError(unknown_name("arm", asked, cells))
+        arms += of_the_arm
+    in_the_grid = {name: cell for name, cell in cells.items() if cell.values}
+    changed = {"arms": list(dict.fromkeys(arms)), "variants": variants, "cells": in_the_grid}
     return StudyFile.model_validate(dict(study) | changed)
+
+
+def _without_idle_parameters(cells: dict[str, Cell], study: StudyFile, settings: Mapping[str, Any]) -> dict[str, Cell]:
+    """Lets an arm with no function of the user's run once for all values of `parameters`, as the others' baseline."""
+    grid = dict(flatten(study.grid))
+    rest = {key: values for key, values in grid.items() if not key.startswith(f"{_PARAMETERS}.")}
+    if rest == grid or "advantage" in grid or "loss" in grid:
+        return cells
+    cells_by_arm: dict[str, dict[str, Cell]] = {}
+    for name, cell in cells.items():
+        cells_by_arm.setdefault(cell.arm, {})[name] = cell
+    # What was asked for may be no arm, but one of a baseline's cells.
+    cells_of_baselines = cells_of(list(cells_by_arm), rest) if rest else {}
+    arms = [arm for arm in cells_by_arm if arm not in cells_of_baselines]
+    with_functions = [arm for arm in arms if own_algorithm(load_recipe(study, arm, settings))]
+    if not with_functions:
+        raise InputError("The grid varies parameters, and no arm has an advantage or a loss of your own to take them.")
+    kept = {}
+    for arm in arms:
+        kept |= cells_by_arm[arm] if arm in with_functions else cells_of([arm], rest)
+    return kept
 
 
 def _study_layers(study: StudySpec, folder: Path) -> list[_Layer]:
@@ -243,7 +280,12 @@ def _assign(values: dict[str, Any], key: str, value: object, source: str) -> Non
         values["model"]["chat_template_arguments"][key.removeprefix(f"{_TEMPLATE_ARGUMENTS}.")] = value
         return
     if section == _PARAMETERS and rest:
+        if is_secret(rest, value):
+            raise InputError(f"In {source}: {key} seems to hold a secret, which the record would keep. Use os.environ.")
         values[_PARAMETERS][rest] = value
+        return
+    if key == _PARAMETERS and value == {}:
+        values[_PARAMETERS] = {}
         return
     if value == {} and isinstance(values.get(key), dict):
         return  # a section with nothing in it

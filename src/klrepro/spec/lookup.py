@@ -71,6 +71,12 @@ def own_function(reference: str) -> OwnFunction | None:
     return OwnFunction(user_path(match[1]), match[2]) if match else None
 
 
+def own_functions(references: Mapping[str, str | None]) -> dict[str, OwnFunction]:
+    """Keeps the references that are FILE.py:FUNCTION, by their keys."""
+    parsed = {key: own_function(reference or "") for key, reference in references.items()}
+    return {key: function for key, function in parsed.items() if function}
+
+
 def checksum_of_code(files: Sequence[Path], key: str) -> str | None:
     return checksum_of_files(code_files(files), key)
 

@@ -1,5 +1,6 @@
-"""Keeps keys and passwords out of verl's settings. A recipe names the environment variable, and holds no value."""
+"""Keeps keys and passwords out of records. A recipe names the environment variable, and holds no value."""
 
+import ast
 import re
 from collections.abc import Mapping
 
@@ -36,6 +37,34 @@ def is_secret(key: str, value: object) -> bool:
     if _CERTAIN_VALUE.search(value):
         return True
     return bool(_POSSIBLE_NAME.search(key) and _RANDOM.fullmatch(value))
+
+
+def code_holds_a_secret(source: bytes) -> bool:
+    """Tells whether Python code spells a secret out, judging each text as a setting under the name that it is given."""
+    if _CERTAIN_VALUE.search(re.sub(r"\{[^{}\n]*\}", " ", source.decode(errors="replace"))):  # {} holds no value yet
+        return True
+    try:
+        tree = ast.parse(source)
+    except (SyntaxError, ValueError):
+        return False
+    named: list[tuple[str, ast.expr | None]] = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Assign):
+            named += [(ast.unparse(target).rstrip("']"), node.value) for target in node.targets]
+        elif isinstance(node, ast.AnnAssign):
+            named.append((ast.unparse(node.target), node.value))
+        elif isinstance(node, ast.keyword):
+            named.append((node.arg or "", node.value))
+        elif isinstance(node, ast.Dict):
+            pairs = zip(node.keys, node.values, strict=True)
+            named += [(str(key.value), value) for key, value in pairs if isinstance(key, ast.Constant)]
+        elif isinstance(node, ast.arguments):
+            from_the_end = zip(reversed(node.args), reversed(node.defaults), strict=False)
+            pairs_of_defaults = [*from_the_end, *zip(node.kwonlyargs, node.kw_defaults, strict=True)]
+            named += [(argument.arg, default) for argument, default in pairs_of_defaults]
+    if any(isinstance(value, ast.Constant) and is_secret(name, value.value) for name, value in named):
+        return True
+    return any(isinstance(node, ast.Constant) and is_secret("", node.value) for node in ast.walk(tree))
 
 
 def variable_for(key: str) -> str:

@@ -1,8 +1,14 @@
 """`klrepro replicate`: trains a stored run again, and says how the two compare."""
 
+import os
 import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
 from klrepro.machine.arithmetic import arithmetic_of, use_arithmetic_of
 from klrepro.machine.hardware import describe_needs, detect_machine
@@ -11,25 +17,31 @@ from klrepro.models.prepare import prepare_model
 from klrepro.record.archive import opened
 from klrepro.record.manifest import Manifest
 from klrepro.record.scores import SCORES, Scored
-from klrepro.record.store import RunRecord
+from klrepro.record.store import CODE, RunRecord
 from klrepro.record.study_folder import find_records
 from klrepro.results.analysis.runs import run_faults
 from klrepro.run.plan.runs import Plan, check_run
 from klrepro.run.supervisor.run import supervise_run
 from klrepro.spec.load import flatten
-from klrepro.spec.lookup import own_function
-from klrepro.spec.own_files import anchored, with_checksums
+from klrepro.spec.lookup import checksum_of_code, own_function
+from klrepro.spec.own_files import (
+    anchored,
+    checksums_in,
+    is_python_file,
+    names_code_for_verl,
+    own_algorithm,
+    with_checksums,
+)
 from klrepro.spec.recipe import TINY_MODEL, Recipe
-from klrepro.spec.reward_terms import parse_reward
+from klrepro.spec.reward_terms import parse_reward, write_reward
 from klrepro.tasks.prepare import data_folder, prepare_data
 from klrepro.tools.run_differences import Difference, Trace, first_difference, setup_differences
 from klrepro.util.errors import InputError
-from klrepro.util.files import digest_of_value
+from klrepro.util.files import digest_of_value, visible, write_atomically
 from klrepro.util.paths import Folders
 from klrepro.util.terminal import say, table
+from klrepro.verl.algorithm_trial import try_algorithms
 from klrepro.verl.config.run import Run
-
-_NAMING_FILES = ("source", "test_source", "grader")
 
 
 @dataclass(frozen=True)
@@ -75,7 +87,7 @@ class Replication:
 
 def replicate(request: ReplicateOptions) -> Replication:
     require_training()
-    with opened(request.folder) as folder:
+    with opened(request.folder) as folder, tempfile.TemporaryDirectory() as temporary:
         stored = choose_record(folder, request.arm, request.seed)
         manifest = stored.read_manifest()
         Trace.of(stored)  # a damaged record is refused before anything is trained
@@ -83,12 +95,14 @@ def replicate(request: ReplicateOptions) -> Replication:
             raise InputError(faults[0])
         code = code_named_by(manifest.recipe)
         if code and not request.trusts_code:
+            place = f"Its files are in {stored.folder / CODE}. " if (stored.folder / CODE).exists() else ""
             raise InputError(
-                f"These settings of the record can run code: {'; '.join(code)}\nTo allow it, pass --trust."
+                f"These settings of the record can run code: {'; '.join(code)}\n{place}To allow it, pass --trust."
             )
-        run = run_to_repeat(manifest, request.model, request.files)
-        say(f"Training {manifest.arm} seed {manifest.seed} of the study '{manifest.study}' again.")
-        return compare_records(stored, _train(run, manifest, request.folders))
+        with _carried_code(stored, Path(temporary)) as carried:
+            run = run_to_repeat(manifest, request.model, request.files, carried)
+            say(f"Training {manifest.arm} seed {manifest.seed} of the study '{manifest.study}' again.")
+            return compare_records(stored, _train(run, manifest, request.folders))
 
 
 def choose_record(folder: Path, arm: str | None, seed: int | None) -> RunRecord:
@@ -114,6 +128,7 @@ def code_named_by(recipe: Recipe) -> list[str]:
     named = []
     if any(term.file for term in parse_reward(recipe.reward)):
         named.append(f"reward={recipe.reward}")
+    named += [f"{key}={function}" for key, function in own_algorithm(recipe).items()]
     if own_function(recipe.data.grader):
         named.append(f"data.grader={recipe.data.grader}")
     for key, value in flatten(recipe.verl):
@@ -122,24 +137,31 @@ def code_named_by(recipe: Recipe) -> list[str]:
     return named
 
 
-def run_to_repeat(manifest: Manifest, model: Path | None, files: Path) -> Run:
-    """The run that a manifest describes. It has no paths, so `model` and `files` say where a user's own ones are."""
+def run_to_repeat(manifest: Manifest, model: Path | None, files: Path, carried: Path | None = None) -> Run:
+    """The run that a manifest describes. It has no paths, so `model` and `files` say where a user's own ones are.
+
+    Code that `files` lacks, or has in another version, is taken from `carried`, a copy of the record's.
+    """
     stored = manifest.recipe
     arithmetic_of(stored)  # refuses portable arithmetic on a processor that cannot give it
     values = stored.model_dump()
     values["model"] |= _model_settings(manifest, model)
-
-    may_name_files = {f"data.{key}": values["data"][key] for key in _NAMING_FILES}
-    may_name_files["reward"] = stored.reward
-    may_name_files |= {f"verl.{key}": value for key, value in stored.verl.items()}
-    with_paths = anchored(may_name_files, files)
-    values["data"] |= {key: with_paths[f"data.{key}"] for key in _NAMING_FILES}
-    values["reward"] = with_paths["reward"]
-    values["verl"] = {key: with_paths[f"verl.{key}"] for key in stored.verl}
-
     values["running"] |= {"keep_checkpoints": False, "profile_steps": []}
     if stored.hardware.device == "cpu" and not stored.running.threads:  # the run took all that its machine had
         values["running"]["threads"] = max(1, manifest.hardware.cores // stored.hardware.ranks)
+
+    naming_files = {f"data.{key}": values["data"][key] for key in ("source", "test_source", "grader")}
+    naming_files |= {key: values[key] for key in ("reward", "advantage", "loss")}
+    naming_files |= {f"verl.{key}": value for key, value in stored.verl.items()}
+    located = anchored(naming_files, files)
+    if carried:
+        located |= _from_the_record(stored, located, carried)
+    for key, value in located.items():
+        section, _, name = key.partition(".")
+        if name:
+            values[section][name] = value
+        else:
+            values[key] = value
     recipe = with_checksums(Recipe.model_validate(values))
     _check_same_files(stored, recipe, files)
     return Run(manifest.arm, manifest.seed, recipe, manifest.changes, manifest.settings)
@@ -222,17 +244,60 @@ def _model_settings(manifest: Manifest, folder: Path | None) -> dict[str, str]:
     return {} if manifest.model.name == TINY_MODEL else {"revision": manifest.model.revision}
 
 
+@contextmanager
+def _carried_code(stored: RunRecord, folder: Path) -> Iterator[Path]:
+    """Copies the record's code, so that running it leaves nothing there. verl finds its plug-ins within the block."""
+    for path in visible(stored.folder, f"{CODE}/**/*.py"):
+        write_atomically(folder / path.relative_to(stored.folder / CODE), path.read_bytes())
+    variables = {}
+    if (folder / "plug-ins").exists():
+        search_path = [str(folder / "plug-ins"), os.environ.get("PYTHONPATH")]
+        variables["PYTHONPATH"] = os.pathsep.join(entry for entry in search_path if entry)
+    with mock.patch.dict(os.environ, variables):
+        yield folder
+
+
+def _from_the_record(stored: Recipe, located: dict[str, Any], carried: Path) -> dict[str, Any]:
+    """The settings that name the record's copies. The user's own files go first, since they may read others nearby."""
+    settings: dict[str, Any] = {}
+    checksums = checksums_in(stored)
+
+    def takes_the_copy(kind: str, files: list[Path]) -> bool:
+        is_at_hand = all(file.is_file() for file in files) and checksum_of_code(files, kind) == checksums[kind]
+        return (carried / kind).exists() and not is_at_hand
+
+    for key, kind in (("advantage", "advantage"), ("loss", "loss"), ("data.grader", "grader")):
+        function = own_function(located[key] or "")
+        if function and takes_the_copy(kind, [function.file]):
+            settings[key] = f"{carried / kind / function.file.name}:{function.name}"
+    terms = parse_reward(located["reward"])
+    if takes_the_copy("reward", [term.file for term in terms if term.file]):
+        settings["reward"] = write_reward(terms, lambda file: carried / "reward" / file.name)
+    for key, value in located.items():
+        if key.startswith("verl.") and is_python_file(key, value):
+            script = Path(value.removeprefix("file://"))
+            copy = carried / "plug-ins" / script.name
+            if copy.is_file() and not _is_same_code(script, copy):
+                settings[key] = str(copy)
+    return settings
+
+
+def _is_same_code(file: Path, other: Path) -> bool:
+    return file.is_file() and checksum_of_code([file], "verl") == checksum_of_code([other], "verl")
+
+
 def _check_same_files(stored: Recipe, here: Recipe, files: Path) -> None:
-    checksums = {
-        "problems": (stored.data.sha256, here.data.sha256),
-        "grader": (stored.data.grader_sha256, here.data.grader_sha256),
-        "reward": (stored.reward_sha256, here.reward_sha256),
-    }
-    for what, (then, now) in checksums.items():
-        if then != now:
+    checksums = checksums_in(stored)
+    if names_code_for_verl(stored) and not stored.verl_sha256:  # there is none to compare with
+        del checksums["plug-ins"]
+    for kind, then in checksums.items():
+        if then != checksums_in(here)[kind]:
+            advice = "Name the folder of those with --files."
+            if kind == "plug-ins":
+                advice += " If the run had VERL_USE_EXTERNAL_MODULES, set that too."
             raise InputError(
-                f"The files of the {what} in {files.absolute()} are not those that the run had. "
-                "Name the folder of those with --files."
+                f"The files of the {kind} in {files.absolute()} are not those that the run had, and neither are any "
+                f"in its record. {advice}"
             )
 
 
@@ -243,6 +308,7 @@ def _train(run: Run, stored: Manifest, folders: Folders) -> RunRecord:
     if not machine.fits(recipe.hardware):
         raise InputError(f"The run needs {describe_needs(recipe.hardware)}. This machine has {machine.describe()}.")
     check_run(run)
+    try_algorithms([run])
     use_arithmetic_of(recipe)
     place = folders.scratch / "replicas" / digest_of_value([stored.run_id, run.config.root])[:12]
     plan = Plan("replica", base=None, purpose=stored.purpose, runs=[run], not_run={})

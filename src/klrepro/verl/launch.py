@@ -18,12 +18,11 @@ from klrepro.machine.arithmetic import arithmetic_of, thread_limits, variables_f
 from klrepro.machine.hardware import Machine
 from klrepro.machine.quick_imports import variables_for_quick_imports
 from klrepro.models.shape import read_shape
-from klrepro.spec.own_files import modules_for_verl, with_checksums
+from klrepro.spec.own_files import modules_for_verl, own_algorithm, own_code
 from klrepro.spec.recipe import Recipe
 from klrepro.spec.reward_terms import parse_reward
 from klrepro.tasks import SCORER_VERSION
-from klrepro.util.errors import InputError
-from klrepro.util.files import JsonObject, write_atomically
+from klrepro.util.files import JsonObject, digest_of_file, write_atomically, write_json
 from klrepro.util.paths import PACKAGE, cache_folder, nearest_existing
 from klrepro.verl.config.backends import backend_of, takes_turns
 from klrepro.verl.config.compose import apply_settings
@@ -33,6 +32,7 @@ from klrepro.verl.config.translate import OUR_REWARDS, ROLLOUT, WEIGHT_BUCKET, S
 from klrepro.verl.forking import WITHOUT_STARTING_CUDA
 from klrepro.verl.local_ray import isolation_environment
 from klrepro.verl.metrics import HIDES_TEST
+from klrepro.verl.own_algorithm import OwnAlgorithm
 from klrepro.verl.scratch import Scratch
 from klrepro.verl.trainer_settings import Attempt, Cluster, TrainerSettings
 
@@ -41,11 +41,14 @@ CAUSE_FILE = "cause.txt"
 STAGE_FILE = "stage.txt"
 REWARD_FILE = "reward.txt"  # not in the config, where OmegaConf would read a ${ in a path
 GRADER_FILE = "grader.txt"
-REWARD_FAILURE_FILE = "reward-failure.txt"
+REWARD_FAILURE_FILE = "reward-failure.txt"  # of any function of the user's
+CODE_FILE = "code.json"  # the digests of the user's files that are run where they lie
 MODULES = "modules"  # links to those of the user's that verl imports
 FOLDER_PREFIX = "klr-"
 SHARE_PREFIXES = "KLREPRO_SHARE_PREFIXES"
 """An environment variable, since a training worker is given only its own part of the config."""
+ALGORITHM_FOLDER = "KLREPRO_ALGORITHM_FOLDER"
+"""Another, which is set if the advantage or the loss is the user's."""
 ALLOCATOR_VARIABLES = {
     # Or glibc gives the activations' memory back after every pass, and the next one faults it in again.
     "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
@@ -122,7 +125,7 @@ def launch_config(
     config = OmegaConf.create(run.verl_with(attempt.settings).tree)
     settings = _settings_of_a_launch(run, attempt, ours) | _wrapped_reward(recipe, config, folder)
     apply_settings(config, locations(str(folder / "model"), folder / "data") | settings)
-    _write_own_files(recipe, folder)
+    _write_own_files(run, folder)
     return cast(JsonObject, OmegaConf.to_container(config))
 
 
@@ -175,14 +178,25 @@ def _wrapped_reward(recipe: Recipe, config: DictConfig, folder: Path) -> Setting
     }
 
 
-def _write_own_files(recipe: Recipe, folder: Path) -> None:
-    if with_checksums(recipe) != recipe:
-        raise InputError("The file of the problems, the reward or the grader has changed since the study was planned.")
-    write_atomically(folder / REWARD_FILE, recipe.reward)
-    write_atomically(folder / GRADER_FILE, recipe.data.grader)
+def link_modules(recipe: Recipe, folder: Path) -> None:
+    """Fills the folder from which verl imports the user's modules."""
     (folder / MODULES).mkdir()
     for name, target in modules_for_verl(recipe).items():
         (folder / MODULES / name).symlink_to(target.resolve())
+
+
+def _write_own_files(run: Run, folder: Path) -> None:
+    recipe = run.recipe
+    if own_algorithm(recipe):
+        OwnAlgorithm.copy_into(folder, recipe, run.verl.has_critic)
+    digests = {}
+    for kind, code in own_code(recipe).items():
+        if kind not in own_algorithm(recipe):
+            digests |= {str(path.absolute()): digest_of_file(path) for path in code.values()}
+    write_json(folder / CODE_FILE, digests)
+    write_atomically(folder / REWARD_FILE, recipe.reward)
+    write_atomically(folder / GRADER_FILE, recipe.data.grader)
+    link_modules(recipe, folder)
     (folder / "agent_loop.yaml").symlink_to(PACKAGE / "verl/runtime/agent_loop.yaml")
 
 
@@ -229,6 +243,8 @@ def worker_variables(run: Run, machine: Machine, folder: Path) -> dict[str, str]
     variables["PYTHONPATH"] += f"{os.pathsep}{folder / MODULES}"
     if shares_prefixes(run.recipe):
         variables[SHARE_PREFIXES] = "1"
+    if own_algorithm(run.recipe):
+        variables[ALGORITHM_FOLDER] = str(folder)
     platform = "klrepro.cpu.plugin" if needs.device == "cpu" else None
     plug_ins = [name for name in (platform, backend.plug_in, os.environ.get("VERL_USE_EXTERNAL_MODULES")) if name]
     if plug_ins:

@@ -58,6 +58,8 @@ SAMPLES = "training/samples"
 NO_SIGNAL = "training/groups_without_signal"
 GRADER_TIMEOUTS = "training/grader_timed_out"
 REWARD_PART = "reward/"  # before the name of each part of a dict that a user's reward returns
+LOSS_METRIC = "loss/"  # before the name of each metric that a user's loss returns
+_DISGUISED = "actor/own/"
 
 HIDES_TEST = "klrepro: running.hide_test is set"
 """A line in the log of such a run."""
@@ -79,6 +81,17 @@ _WEIGHT_SYNC_LIMITS = {
 def timer(stage: str) -> str:
     """The metric with the seconds of one of verl's timers."""
     return f"timing_s/{stage}"
+
+
+def disguised(name: str) -> str:
+    """The key for a metric of a user's loss. verl would take no mean of one with 'max' or 'min' in its name."""
+    return _DISGUISED + name.encode().hex()
+
+
+def undisguise(metrics: dict[str, Any]) -> None:
+    for key in [key for key in metrics if key.startswith(_DISGUISED)]:
+        name = bytes.fromhex(key.removeprefix(_DISGUISED)).decode()
+        metrics[LOSS_METRIC + name] = metrics.pop(key)
 
 
 def is_a_test_score(name: str) -> bool:

@@ -16,7 +16,7 @@ from klrepro.verl.config.sameness import recipe_differences
 from klrepro.verl.metrics import COMMON_KL, KL_COEFFICIENT, REFERENCE_KL
 
 _ESTIMATOR_NAMES = {"low_var_kl": "k3", "kl": "k1", "mse": "k2"}
-_SHARED_WITH_THE_CONTROL = {"algorithm", "actor.lr"}
+_SHARED_WITH_THE_CONTROL = {"algorithm", "advantage", "loss", "actor.lr"}
 
 
 @dataclass(frozen=True)

@@ -36,6 +36,7 @@ _MEASURES = (
     training.UTILISATION,
 )
 _REWARD_PART = "reward-part-"
+_LOSS_METRIC = "loss-metric-"
 _LABEL_CHARACTERS = 14
 _SMALL_MODELS_RUN = "qwen2.5-0.5b-instruct-ppo"
 
@@ -45,6 +46,10 @@ def make_chart(name: str, results: Results, caption: str) -> Chart:
         number = int(name.removeprefix(_REWARD_PART))
         part = training_charts.reward_parts(results.study)[number - 1]
         return Chart(name, caption, partial(training_charts.draw_reward_part, results.study, part))
+    if name.startswith(_LOSS_METRIC):
+        number = int(name.removeprefix(_LOSS_METRIC))
+        metric = training_charts.loss_metrics(results.study)[number - 1]
+        return Chart(name, caption, partial(training_charts.draw_loss_metric, results.study, metric))
     return Chart(name, caption, _charts_by_name(results)[name])
 
 

@@ -25,6 +25,7 @@ from klrepro.results.report.phrases import (
     describe_reward,
     describe_sampling,
     model_label,
+    names_a_method,
     phrase,
     problems_label,
     run_names,
@@ -32,7 +33,7 @@ from klrepro.results.report.phrases import (
 )
 from klrepro.results.report.results import Results, by_arm, mean_change, mean_pass_at, start_scores
 from klrepro.results.report.tables import make_table
-from klrepro.results.report.training_charts import has_common_kl, reward_parts
+from klrepro.results.report.training_charts import has_common_kl, loss_metrics, reward_parts
 from klrepro.tasks.graders import summary_of
 from klrepro.tasks.graders.base import timed_out_note
 from klrepro.util.wording import paragraph
@@ -119,7 +120,8 @@ def _leading_sections(results: Results) -> list[Section]:
 
 
 def _further_sections(results: Results, leave_out: set[str]) -> list[Section]:
-    unfolded = ["verdicts", "what_ran"] if results.has_a_verdict else ["what_ran"]
+    unfolded = ["verdicts"] if results.has_a_verdict else []
+    unfolded += ["what_ran", "methods"]
     unfolded = [name for name in unfolded if name not in leave_out]
     folded = [name for name in _folded_names(results) if name not in leave_out and name not in unfolded]
     return _shown_sections(unfolded, results) + _shown_sections(folded, results, folded=True)
@@ -198,6 +200,8 @@ def _fill(name: str, results: Results) -> Any:
         "describe_sampling": partial(describe_sampling, study),
         "command_to_repeat": partial(command_to_repeat, study),
         "has_common_kl": partial(has_common_kl, study),
+        "names_a_method": partial(names_a_method, study),
+        "loss_metrics": partial(loss_metrics, study),
         "reward_parts": partial(reward_parts, study),
         "start_scores": partial(start_scores, study),
         "tell_incidents": partial(tell_incidents, study),

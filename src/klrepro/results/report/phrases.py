@@ -58,6 +58,12 @@ def arm_labels(study: Study) -> dict[str, str]:
     return {arm: f"{label} ({arm})" if counts[label] > 1 else label for arm, label in labels.items()}
 
 
+def names_a_method(study: Study) -> bool:
+    """Tells whether an arm is more than one of the packaged algorithms with other settings."""
+    recipes = [run.manifest.recipe for run in study.runs]
+    return any(recipe.label or recipe.advantage or recipe.loss or recipe.verl_sha256 for recipe in recipes)
+
+
 def model_label(name: str) -> str:
     return "a tiny Qwen2" if name == TINY_MODEL else name.rpartition("/")[2]
 
@@ -181,7 +187,13 @@ def _arm_label(run: RunResult) -> str:
 
 def _method(recipe: Recipe) -> str:
     """Reads the method from the recipe, since a setting can make an arm's name untrue."""
+    if recipe.label:
+        return recipe.label
     algorithm = _ALGORITHM_LABELS.get(recipe.algorithm, recipe.algorithm.upper())
+    replaced = {"advantage": recipe.advantage, "loss": recipe.loss}
+    if functions := [f"the {kind} {reference}" for kind, reference in replaced.items() if reference]:
+        without_kl = " without KL," if recipe.kl.placement == "none" else ""
+        return f"{algorithm}{without_kl} with {listed(functions)}"
     if recipe.kl.placement == "none":
         return f"{algorithm} without KL"
     if recipe.algorithm == "ppo":
@@ -195,8 +207,10 @@ def _variant(manifest: Manifest) -> list[str]:
     method_names = (f"{algorithm}_no_kl", algorithm, *_ARMS_NAMED_FOR_THEIR_METHOD)
     notes = manifest.report
     if notes.cell_of:
-        values = [f"{key}={as_typed(value)}" for key, value in notes.cell.items()]
-        return values if notes.cell_of in method_names else [notes.cell_of, *values]
+        values = [f"{key}={as_typed(value)}" for key, value in notes.cell.items() if key != "label"]
+        return values if manifest.recipe.label or notes.cell_of in method_names else [notes.cell_of, *values]
+    if manifest.recipe.label:
+        return []
     words = _without_the_method(manifest.arm, method_names).split("_")
     return [" ".join(_WORDS_IN_ARM_NAMES.get(word, word) for word in words if word).rstrip(",")]
 

@@ -22,6 +22,7 @@ from klrepro.verl.metrics import (
     KL_COEFFICIENT,
     KL_LOSS,
     KL_LOSS_COEFFICIENT,
+    LOSS_METRIC,
     REFERENCE_KL,
     RESPONSE_LENGTH,
     REWARD_PART,
@@ -44,10 +45,12 @@ def has_common_kl(study: Study) -> bool:
 
 def reward_parts(study: Study) -> list[str]:
     """The names of the numbers that a user's reward returns beside its score."""
-    names: dict[str, float] = {}
-    for step in _steps_of(study.runs):
-        names |= step.metrics
-    return [name.removeprefix(REWARD_PART) for name in names if name.startswith(REWARD_PART)]
+    return _names_after(REWARD_PART, study)
+
+
+def loss_metrics(study: Study) -> list[str]:
+    """The names of the metrics that a user's loss returns."""
+    return _names_after(LOSS_METRIC, study)
 
 
 def draw_length(study: Study, axes: Axes) -> None:
@@ -63,6 +66,10 @@ def draw_entropy(study: Study, axes: Axes) -> None:
 
 def draw_reward_part(study: Study, part: str, axes: Axes) -> None:
     _draw_with_incidents(study, _metric(REWARD_PART + part), printable(part), axes)
+
+
+def draw_loss_metric(study: Study, name: str, axes: Axes) -> None:
+    _draw_with_incidents(study, _metric(LOSS_METRIC + name), printable(name), axes)
 
 
 def draw_kl(study: Study, axes: Axes) -> None:
@@ -105,6 +112,13 @@ def draw_time_by_stage(study: Study, axes: Axes) -> None:
             axes.barh(row, seconds, 0.6, left, color=colour, edgecolor="white", linewidth=0.3, label=label)
             left += seconds
     named_rows(axes, list(study.ended), "Seconds a step")
+
+
+def _names_after(prefix: str, study: Study) -> list[str]:
+    names: dict[str, float] = {}
+    for step in _steps_of(study.runs):
+        names |= step.metrics
+    return [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
 
 
 def _steps_of(runs: list[RunResult]) -> list[Step]:

@@ -18,6 +18,9 @@ from klrepro.record.store import EVENTS, MANIFEST, METRICS, RunRecord
 from klrepro.record.study_folder import STUDY_FILE, for_each_run, identity_faults, list_records, read_planned_runs
 from klrepro.results.analysis.runs import MALFORMED, read_recipe, run_faults
 from klrepro.results.analysis.summary import Summary
+from klrepro.spec.lookup import checksum_of_code
+from klrepro.spec.own_files import checksums_in, own_algorithm
+from klrepro.spec.recipe import Recipe
 from klrepro.spec.tasks import TASKS
 from klrepro.tasks.graders import GRADERS, find_grader
 from klrepro.tasks.graders.base import Grade, Grader, Sample
@@ -132,6 +135,7 @@ def _faults_of_run(record: RunRecord) -> Iterator[str]:
         yield f"{record.folder / MANIFEST}: {fault}"
     for name in record.changed_files(manifest):
         yield f"{record.folder / name} does not match its checksum in the manifest."
+    yield from _code_faults(record, read_recipe(record, manifest))
     history = record.history()
     yield from run_faults(record, manifest, history)
     yield from _progress_faults(record, manifest, history)
@@ -154,6 +158,15 @@ def _manifest_faults(record: RunRecord, manifest: Manifest) -> Iterator[str]:
     grader = manifest.grader.name if manifest.grader else "number"
     if grader != recipe.data.grader:
         yield "the grader differs from its config."
+
+
+def _code_faults(record: RunRecord, recipe: Recipe) -> Iterator[str]:
+    """Holds the record's copy of an advantage or a loss to the recipe, also while the run is unfinished."""
+    for kind, function in own_algorithm(recipe).items():
+        folder = record.code_folder(kind)
+        copy = folder / function.file.name
+        if folder.exists() and not (copy.is_file() and checksum_of_code([copy], kind) == checksums_in(recipe)[kind]):
+            yield f"{folder} does not hold the {kind} that the run had: it does not match {kind}_sha256."
 
 
 def _progress_faults(record: RunRecord, manifest: Manifest, history: History) -> Iterator[str]:

@@ -10,6 +10,8 @@ from klrepro.results.claims.protocol import Protocol, load_protocol
 from klrepro.results.claims.scope import Setup, find_obstacle
 from klrepro.run.plan.estimate import Estimate, one_of_each_arm
 from klrepro.run.plan.runs import Plan
+from klrepro.spec.own_files import public_recipe
+from klrepro.spec.recipe import Recipe
 from klrepro.tasks.prepare import first_problem, rows_left_out
 from klrepro.tasks.problems import recorded_prompt
 from klrepro.util.terminal import duration, printable, table
@@ -61,6 +63,7 @@ def plan_as_object(plan: Plan, estimate: Estimate) -> dict[str, Any]:
 def plan_as_text(plan: Plan, estimate: Estimate) -> str:
     data = plan.recipe.data
     lengths = {arm: _describe_length(run) for arm, run in one_of_each_arm(plan.runs).items()}
+    methods = {arm: _describe_method(run.recipe) for arm, run in one_of_each_arm(plan.runs).items()}
     lines = [
         f"{plan.title}.",
         f"Model: {plan.recipe.model.name}",
@@ -70,6 +73,7 @@ def plan_as_text(plan: Plan, estimate: Estimate) -> str:
         *_example_lines(plan),
         "",
         table(("Arm", "Seed", "Length"), [(run.arm, f"seed {run.seed}", lengths[run.arm]) for run in plan.runs]),
+        *(f"{arm}: {method}" for arm, method in methods.items() if method),
         *(f"{arm}  not run: {reason}" for arm, reason in plan.not_run.items()),
         "",
         describe_prospects(plan, find_prospects(plan)),
@@ -79,7 +83,9 @@ def plan_as_text(plan: Plan, estimate: Estimate) -> str:
     if uncounted := _uncounted_work(plan):
         lines.append(f"Time leaves out {' and '.join(uncounted)}.")
     if not has_verl():
-        lines.append("verl is not installed, so its own settings were not checked. Cost and scope need none.")
+        lines.append(
+            "verl is not installed, so its own settings were not checked, nor any advantage or loss tried. Cost and scope need none."
+        )
     return printable("\n".join(lines))
 
 
@@ -232,6 +238,18 @@ def _figure(value: float | None, unit: str = "") -> str:
         return "unknown"
     decimals = 0 if value >= 10 else 2
     return f"{value:,.{decimals}f}{unit}"
+
+
+def _describe_method(recipe: Recipe) -> str:
+    """What an arm says of its method beyond the algorithm's name, which for most arms is nothing."""
+    public = public_recipe(recipe)
+    parts = [
+        public.label,
+        public.advantage and f"advantage {public.advantage}",
+        public.loss and f"loss {public.loss}",
+        *(f"{name}={value}" for name, value in public.parameters.items()),
+    ]
+    return ", ".join(part for part in parts if part)
 
 
 def _describe_length(run: Run) -> str:

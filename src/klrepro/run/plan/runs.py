@@ -10,21 +10,24 @@ from klrepro.machine.arithmetic import arithmetic_of
 from klrepro.machine.hardware import has_bfloat16
 from klrepro.results.claims.protocol import load_protocol
 from klrepro.run.plan.reward_check import check_reward
-from klrepro.spec.load import flatten, load_packaged_study, load_recipe, load_study
-from klrepro.spec.own_files import public_recipe, without_paths
+from klrepro.spec.load import flatten, load_packaged_study, load_recipe, load_study, parameters_among
+from klrepro.spec.lookup import check_helpers_differ, own_function
+from klrepro.spec.own_files import own_algorithm, public_recipe, without_paths
 from klrepro.spec.recipe import Effect, Recipe
+from klrepro.spec.reward_terms import parse_reward
 from klrepro.spec.study import Cell, ReportOptions, StudySpec
 from klrepro.tasks.prepare import check_task, data_folder
 from klrepro.util.errors import HOW_TO_INSTALL_TRAINING, InputError
 from klrepro.util.files import digest_of_value
 from klrepro.util.paths import Folders, public_path, study_folder
+from klrepro.verl.algorithm_trial import try_algorithms
 from klrepro.verl.config.checks import check_recipe, check_settings_take_effect, hardware_obstacle
 from klrepro.verl.config.keys import has_verl
 from klrepro.verl.config.run import Run
 from klrepro.verl.config.sameness import check_arms_differ, recipe_differences
 from klrepro.verl.config.translate import Settings
 
-_WITH_PATHS = ("model.name", "data.source", "data.test_source", "data.grader", "reward")
+_WITH_PATHS = ("model.name", "data.source", "data.test_source", "data.grader", "reward", "advantage", "loss")
 _MOST_FAULTS = 200
 # The ways in which an error names the setting that it is about.
 _NAMED_KEY = re.compile(
@@ -118,16 +121,19 @@ def make_plan(study_name: str, settings: Mapping[str, Any] | None = None, left_o
 def check_run(run: Run) -> None:
     check_task(run.recipe.data)
     check_reward(run.recipe)
+    _check_helpers(run.recipe)
     check_recipe(run.recipe, run.verl)
 
 
 def plan_naming_all_faults(study: str, settings: Mapping[str, Any]) -> Plan:
-    """Does what `make_plan` does, but a refusal names every faulty setting, and not only the first."""
+    """Does what `make_plan` does, but a refusal names every faulty setting. It also tries the user's algorithms."""
     faults = find_faults(study, settings)
     messages = list(faults.by_key.values())
     if faults.other:
         messages.append(faults.other)
     if faults.plan and not messages:
+        first_seed = faults.plan.runs[0].seed
+        try_algorithms([run for run in faults.plan.runs if run.seed == first_seed])
         return faults.plan
     if len(messages) == 1:
         raise InputError(messages[0])
@@ -197,11 +203,26 @@ def _check_arms(study: StudySpec, runs: Sequence[Run], settings: Mapping[str, An
         check_run(run)
     if "lora.alpha" in settings and not any(run.recipe.lora.rank for run in runs):
         raise InputError("lora.alpha would have no effect without an adapter. Set lora.rank, or leave lora.alpha out.")
+    given = parameters_among(settings if "arms" in settings else study.recipe | dict(settings))
+    if given and not any(own_algorithm(run.recipe) for run in runs):
+        raise InputError(
+            f"No function names the parameter '{given[0]}': no arm has an advantage or a loss of your own."
+        )
     if study.report.departures_from:
         load_packaged_study(study.report.departures_from)  # a wrong name is refused now, and not when a run starts
     if has_verl():
         check_settings_take_effect(runs, has_all_arms="arms" not in settings)
     check_arms_differ(runs)
+
+
+def _check_helpers(recipe: Recipe) -> None:
+    """One process loads the advantage, the reward and the grader, and a trial loads the advantage and the loss."""
+    files = [function.file for function in own_algorithm(recipe).values()]
+    if files:
+        files += [term.file for term in parse_reward(recipe.reward) if term.file]
+        if grader := own_function(recipe.data.grader):
+            files.append(grader.file)
+        check_helpers_differ(files)
 
 
 def _given_values(settings: Mapping[str, Any], changes: list[str], recipe: Recipe) -> Settings:

@@ -20,6 +20,7 @@ from klrepro.record.upgrade import upgrade_launch_note
 from klrepro.results.claims.protocol import load_protocol
 from klrepro.run.supervisor.attempts import Failure, classify, lacks_kv_cache, with_vllms_cause
 from klrepro.run.supervisor.progress import Progress
+from klrepro.spec.own_files import check_files_unchanged
 from klrepro.spec.secrets import variables_named_by
 from klrepro.tasks.prepare import data_folder
 from klrepro.util.errors import InputError
@@ -44,6 +45,7 @@ from klrepro.verl.trainer_settings import Attempt, note_end_of
 
 _POLL_SECONDS = 1
 _POLLS_BETWEEN_LOOKS = 3  # at /dev/shm, while vLLM starts
+_SECONDS_TO_END = 60
 _LOG_TAIL_BYTES = 1_000_000
 _NOTE = "launched.json"
 
@@ -80,11 +82,13 @@ class Launcher:
 
     def __call__(self, attempt: Attempt) -> Failure | None:
         attempt = replace(attempt, save_seconds=self.save_seconds)
+        check_files_unchanged(self.run.recipe)
         with self._launch_folder() as folder, self.scratch.log.open("ab") as log:
             log.write(log_header(self.run, attempt, self.machine).encode(errors="backslashreplace"))
             log.flush()
             log_start = log.tell()
             write_json(folder / CONFIG_FILE, self._config(attempt, folder))
+            check_files_unchanged(self.run.recipe)  # again, so that what was copied is what was planned
             note_end_of("began", folder, self.began)
             note_end_of("checks", folder)
 
@@ -99,7 +103,7 @@ class Launcher:
             remove_files(self._shared_files)  # of a vLLM that died earlier
             (self.scratch.folder / _NOTE).unlink()
             if stall:
-                return stall
+                return _failure_of_users_function(folder) or stall
             if driver.returncode:
                 return self._failure(driver.returncode, folder, log_start)
             return None
@@ -161,6 +165,8 @@ class Launcher:
             polls += 1
 
             limit = self._limit_seconds(stage)
+            if (folder / REWARD_FAILURE_FILE).exists():  # the other ranks may wait for ever for the one that failed
+                limit = min(limit, _SECONDS_TO_END)
             if has_moved:
                 last_state = state
                 last_change = time.monotonic()
@@ -181,8 +187,8 @@ class Launcher:
         return 60 * self.patience * minutes
 
     def _failure(self, exit_code: int, folder: Path, log_start: int) -> Failure:
-        if (folder / REWARD_FAILURE_FILE).exists():
-            return Failure("bad input", _stage(folder), read_text(folder / REWARD_FAILURE_FILE))
+        if failure := _failure_of_users_function(folder):
+            return failure
         cause = _cause(folder, exit_code)
         if exit_code == InputError.exit_code:
             return Failure("bad input", _stage(folder), cause)
@@ -213,6 +219,11 @@ def clear_leftovers(scratch: Scratch) -> None:
         remove_files(note.shared_files)
         shutil.rmtree(folder, ignore_errors=True)
     path.unlink()
+
+
+def _failure_of_users_function(folder: Path) -> Failure | None:
+    note = folder / REWARD_FAILURE_FILE
+    return Failure("bad input", _stage(folder), read_text(note)) if note.exists() else None
 
 
 def _stage(folder: Path) -> str:

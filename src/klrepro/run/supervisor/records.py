@@ -3,7 +3,7 @@
 import contextlib
 import secrets
 import shutil
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -26,7 +26,8 @@ from klrepro.results.claims.protocol import protocol_hash
 from klrepro.run.plan.runs import Plan
 from klrepro.run.supervisor.launcher import clear_leftovers
 from klrepro.spec.load import flatten, load_packaged_study, load_recipe
-from klrepro.spec.own_files import public_recipe
+from klrepro.spec.own_files import check_files_unchanged, copy_code, own_code, public_recipe
+from klrepro.spec.secrets import code_holds_a_secret
 from klrepro.tasks.graders import NUMBER, find_grader
 from klrepro.tasks.prepare import prompt_for_the_record
 from klrepro.tasks.problems import EVALUATED_SPLITS, Splits, digest_of_splits
@@ -36,6 +37,8 @@ from klrepro.verl.config.run import Run
 from klrepro.verl.config.sameness import changed_since, for_greedy_answers, settings_in_effect
 from klrepro.verl.config.translate import Settings
 from klrepro.verl.scratch import Scratch
+
+_MOST_CODE_BYTES = 2_000_000
 
 
 def new_manifest(
@@ -105,6 +108,18 @@ def open_record(record: RunRecord, run: Run, new: Manifest, scratch_parent: Path
         shutil.move(record.folder, aside)
     record.write_manifest(new)
     return new, Scratch(scratch_parent / new.run_id)
+
+
+def keep_code(record: RunRecord, run: Run, tell: Callable[[str], None]) -> None:
+    """Copies the user's code into the record, from which `replicate` can run it. A record is passed on to others."""
+    check_files_unchanged(run.recipe)
+    for kind, code in own_code(run.recipe).items():
+        if sum(path.stat().st_size for path in code.values()) > _MOST_CODE_BYTES:
+            tell(f"The record gets only the checksum of the {kind}, whose code is over {_MOST_CODE_BYTES:,} bytes.")
+        elif secret := [name for name, path in code.items() if code_holds_a_secret(path.read_bytes())]:
+            tell(f"The record gets only the checksum of the {kind}, since {secret[0]} seems to hold a secret.")
+        else:
+            copy_code(code, record.code_folder(kind))
 
 
 def check_same_recipe(record: RunRecord, run: Run) -> None:

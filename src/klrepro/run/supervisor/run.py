@@ -23,7 +23,7 @@ from klrepro.run.supervisor.attempts import Tell, see_through
 from klrepro.run.supervisor.extension import check_extension, is_extension, reopen, set_aside_shorter_export
 from klrepro.run.supervisor.launcher import Launcher
 from klrepro.run.supervisor.preflight import WITHOUT_FLASH_ATTN, check_start
-from klrepro.run.supervisor.records import copy_start, new_manifest, open_record, setup_changes
+from klrepro.run.supervisor.records import copy_start, keep_code, new_manifest, open_record, setup_changes
 from klrepro.spec.schedules import epoch_of
 from klrepro.tasks import SCORER_VERSION
 from klrepro.tasks.graders import find_grader
@@ -154,6 +154,8 @@ def _open(record: RunRecord, run: Run, fresh: Manifest, scratch_parent: Path, te
         check_extension(record, run, scratch_parent)
         reopen(record, fresh)
     manifest, scratch = open_record(record, run, fresh, scratch_parent)
+    if not record.has_progress():
+        keep_code(record, run, tell)
     if manifest.scorer_version < SCORER_VERSION:
         tell(_KEEPS_ITS_GRADER)
     set_aside_shorter_export(record, scratch, run.steps)

@@ -33,7 +33,7 @@ from klrepro.verl.config.translate import (
     may_fall_back_to_grpo,
     rewards_in_loop,
 )
-from klrepro.verl.config.values import check_values
+from klrepro.verl.config.values import check_algorithm, check_values
 
 _LOCAL_LOGGERS = {"console", "file", "tensorboard"}
 
@@ -54,7 +54,8 @@ def check_recipe(recipe: Recipe, verl: VerlConfig) -> None:
         raise InputError("hardware.nodes can be at most hardware.ranks, which counts the ranks of all nodes.")
     if verl.flat["critic.enable"] is None:
         raise InputError("verl.critic.enable needs a value.")
-    if recipe.verl and has_verl():
+    check_algorithm(recipe, verl.flat)
+    if (recipe.verl or recipe.advantage or recipe.loss) and has_verl():
         check_values(recipe, verl.flat)
     if recipe.eval_only:
         _check_evaluation_alone(recipe)
@@ -135,6 +136,8 @@ def _check_loggers(recipe: Recipe, verl: VerlConfig) -> None:
 def _check_evaluation_alone(recipe: Recipe) -> None:
     if recipe.verl or recipe.hardware.ranks > 1:
         raise InputError("With eval_only, verl is not started: it takes no verl. setting, and hardware.ranks=1.")
+    if recipe.advantage or recipe.loss:
+        raise InputError("With eval_only nothing is trained, so it takes no advantage and no loss.")
     card = recipe.hardware.gpu_memory_gb
     shape = shape_of(recipe.model)
     if recipe.hardware.device != "cuda" or not card or shape is None:

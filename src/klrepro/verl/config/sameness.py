@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from klrepro.record.manifest import RunConfig
 from klrepro.spec.load import differing_keys, flatten
-from klrepro.spec.own_files import is_absolute_path, without_paths
+from klrepro.spec.own_files import checksums_in, is_absolute_path, names_code_for_verl, own_algorithm, without_paths
 from klrepro.spec.recipe import Effect, Recipe, effect_of
 from klrepro.spec.secrets import FROM_THE_ENVIRONMENT
 from klrepro.util.errors import InputError
@@ -144,7 +144,7 @@ def effect_of_verl_key(key: str) -> Effect:
 
 
 def _implied_keys(first: Recipe, second: Recipe) -> list[str]:
-    """Lists the keys that can differ only because 'auto' follows the model or the device, which are named anyway."""
+    """Lists the keys that can differ only because they are filled in from others, which are named anyway."""
     keys = []
     if first.precision == second.precision:
         keys.append("precision")
@@ -152,6 +152,8 @@ def _implied_keys(first: Recipe, second: Recipe) -> list[str]:
         keys.append("rollout.engine")
     if first.model.name != second.model.name or first.hardware.device != second.hardware.device:
         keys.append("arithmetic")  # a plan has filled this one in
+    if any(names_code_for_verl(recipe) and not recipe.verl_sha256 for recipe in (first, second)):
+        keys.append("verl_sha256")  # there is none to compare with
     return keys
 
 
@@ -186,6 +188,8 @@ def _settings_that_act(run: "Run") -> Settings:
     for key, value in settings_in_effect(run.recipe).items():
         if key.startswith(_FOLLOWED_BY_KLREPRO + _KL_PHASE_KEYS):
             settings[key] = value
+    for key, function in own_algorithm(run.recipe).items():
+        settings[key] = [function.name, checksums_in(run.recipe)[key], run.recipe.parameters]
 
     unused = []
     if not run.verl.has_critic:

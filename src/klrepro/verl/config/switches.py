@@ -6,10 +6,8 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from klrepro.verl.config.keys import verl_table
-from klrepro.verl.config.translate import ACTOR, ROLLOUT, Settings
+from klrepro.verl.config.translate import ACTOR, ESTIMATOR, LOSS_MODE, OWN_ADVANTAGE, OWN_LOSS, ROLLOUT, Settings
 
-ESTIMATOR = "algorithm.adv_estimator"
-LOSS_MODE = f"{ACTOR}.policy_loss.loss_mode"
 CORRECTION = "algorithm.rollout_correction"
 _CLIP_RATIO = f"{ACTOR}.clip_ratio"
 
@@ -90,7 +88,7 @@ def why_switched_off(name: str, config: Settings) -> str | None:
     section = name.rpartition(".")[0]
     if style := config.get(f"{section}.warmup_style"):  # the old name of the schedule's type
         config = config | {f"{section}.lr_scheduler_type": style}
-    for rule in (*_SWITCHES, *_switches_of_sections(name), *_switches_of_choices(name)):
+    for rule in (*_SWITCHES, *_switches_of_sections(name), *_switches_of_choices(name, config)):
         match = re.fullmatch(rule.keys, name)
         if not match:
             continue
@@ -118,13 +116,16 @@ def _switches_of_sections(name: str) -> Iterator[_Switch]:
                 yield _Switch(".*", switch)
 
 
-def _switches_of_choices(name: str) -> Iterator[_Switch]:
+def _switches_of_choices(name: str, config: Settings) -> Iterator[_Switch]:
     """Yields a switch if the key is a parameter of some estimators or losses, since the others turn it off."""
     table = verl_table()
     estimators = {choice: facts.reads for choice, facts in table.estimators.items() if facts}
-    for switch, section, keys_by_choice in ((ESTIMATOR, "algorithm", estimators), (LOSS_MODE, ACTOR, table.losses)):
+    estimators[OWN_ADVANTAGE] = estimators["gae"] if config.get("critic.enable") else []  # for the critic's returns
+    losses = table.losses | {OWN_LOSS: []}
+    for switch, section, keys_by_choice in ((ESTIMATOR, "algorithm", estimators), (LOSS_MODE, ACTOR, losses)):
         parameter = name.removeprefix(f"{section}.")
         readers = [choice for choice, keys in keys_by_choice.items() if parameter in keys]
         if readers:
             others = [choice for choice in keys_by_choice if choice not in readers]
-            yield _Switch(".*", switch, f"Choose {' or '.join(readers)}", _is_not(*others))
+            named = [choice for choice in readers if choice != OWN_ADVANTAGE]
+            yield _Switch(".*", switch, f"Choose {' or '.join(named)}", _is_not(*others))

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from klrepro.spec.lookup import own_function
 from klrepro.spec.recipe import Recipe
 from klrepro.spec.schedules import scaled_horizon
 from klrepro.tasks.problems import EVALUATED_SPLITS, split_file
@@ -29,6 +30,12 @@ MICRO_BATCH_KEYS = (
     f"{ROLLOUT}.log_prob_micro_batch_size_per_gpu",
 )
 WEIGHT_BUCKET = f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes"
+
+ESTIMATOR = "algorithm.adv_estimator"
+LOSS_MODE = f"{ACTOR}.policy_loss.loss_mode"
+# The names in verl's registries under which a user's functions stand.
+OWN_ADVANTAGE = "own_advantage"
+OWN_LOSS = "own_loss"
 
 AGENT_LOOP = "klrepro"
 OUR_REWARDS = "pkg://klrepro.verl.runtime.rewarder"
@@ -106,6 +113,16 @@ def cut_short(steps: int) -> Settings:
     return {"trainer.total_training_steps": steps, "trainer.save_freq": 1}
 
 
+def chosen_functions(recipe: Recipe) -> Settings:
+    """Returns the settings for the recipe's `advantage` and `loss`, as far as it has them."""
+    settings = {}
+    if recipe.advantage is not None:
+        settings[ESTIMATOR] = OWN_ADVANTAGE if own_function(recipe.advantage) else recipe.advantage
+    if recipe.loss is not None:
+        settings[LOSS_MODE] = OWN_LOSS if own_function(recipe.loss) else recipe.loss
+    return settings
+
+
 def may_fall_back_to_grpo(recipe: Recipe) -> bool:
     return recipe.algorithm == "ppo" and recipe.guard.last_resort == "grpo"
 
@@ -115,7 +132,8 @@ def grpo_fallback(recipe: Recipe) -> Settings:
     placement = "none" if recipe.kl.placement == "none" else "loss"
     kl = recipe.kl.model_copy(update={"placement": placement, "schedule": "fixed"})
     as_ppo = _algorithm(recipe)
-    as_grpo = _algorithm(recipe.model_copy(update={"algorithm": "grpo", "kl": kl}))
+    loss = "vanilla" if recipe.loss else None
+    as_grpo = _algorithm(recipe.model_copy(update={"algorithm": "grpo", "advantage": None, "loss": loss, "kl": kl}))
     changed = {key: value for key, value in as_grpo.items() if value != as_ppo[key]}
     return changed | {"algorithm.kl_ctrl.kl_coef": 0.0}
 
@@ -204,7 +222,8 @@ def _algorithm(recipe: Recipe) -> Settings:
     kl = recipe.kl
     return {
         **algorithm.settings,
-        "algorithm.adv_estimator": algorithm.estimator,
+        ESTIMATOR: algorithm.estimator,
+        **chosen_functions(recipe),
         "critic.enable": recipe.algorithm == "ppo",
         f"{ROLLOUT}.n": recipe.grpo.samples if algorithm.has_groups else 1,
         f"{ACTOR}.optim.lr": recipe.actor.lr,

@@ -11,23 +11,28 @@ from importlib.machinery import PathFinder, all_suffixes
 from pathlib import Path
 from typing import TypeGuard
 
+from klrepro.spec.lookup import find
+from klrepro.spec.own_files import module_folders, own_algorithm
 from klrepro.spec.recipe import Recipe
 from klrepro.util.errors import InputError, brief
 from klrepro.verl.config.backends import backend_of
 from klrepro.verl.config.keys import handed_on_section, verl_table
-from klrepro.verl.config.switches import CORRECTION, ESTIMATOR, LOSS_MODE
+from klrepro.verl.config.switches import CORRECTION
 from klrepro.verl.config.translate import (
     ACTOR,
     AGENT_LOOP,
     CRITIC,
+    ESTIMATOR,
+    LOSS_MODE,
     MODELS,
     REFERENCE,
     REWARD_FUNCTION,
     ROLLOUT,
     Settings,
+    keys_set_by,
 )
 
-_MANAGER = "reward.reward_manager"
+REWARD_MANAGER = "reward.reward_manager"
 
 # The keys that take one of a list of choices, by the table's name for that list.
 _CHOICES = {
@@ -38,7 +43,7 @@ _CHOICES = {
     "dtype": r".*\.(model_dtype|mixed_precision\.\w+_dtype)",
     "importance_weights": rf"{CORRECTION}\.rollout_is",
     "rejection_sampling": rf"{CORRECTION}\.rollout_rs",
-    "reward_manager_source": rf"{_MANAGER}\.source",
+    "reward_manager_source": rf"{REWARD_MANAGER}\.source",
     "logger": r"trainer\.logger",
 }
 _MAY_BE_NULL = ("warmup_style", "model_dtype", "rollout_is", "rollout_rs", "max_model_len", "dro_beta")
@@ -104,12 +109,36 @@ def check_values(recipe: Recipe, config: Settings) -> None:
             raise InputError(f"With verl.{name}={json.dumps(value)}, set verl.{needed} too.")
     if config[f"{CORRECTION}.rollout_rs"] and config[f"{CORRECTION}.rollout_rs_threshold"] is None:
         raise InputError(f"With verl.{CORRECTION}.rollout_rs, set rollout_rs_threshold too.")
-    if not _has_plug_ins(config):
+    if not has_plug_ins(config):  # otherwise the trial of the plug-ins looks the names up
         _check_registered(recipe, config)
-    _check_estimator(config)
+    for optim in (f"{ACTOR}.optim", "critic.optim"):
+        if config.get(f"{optim}.optimizer_impl") == "torch.optim":
+            _require_one_of(f"{optim}.optimizer", config[f"{optim}.optimizer"], verl_table().choices["torch_optimizer"])
+    _check_estimator(config, "advantage" if recipe.advantage else f"verl.{ESTIMATOR}")
     _check_code(config, given)
     if recipe.kl.placement == "none":
         _check_no_kl_term(config)
+
+
+def check_algorithm(recipe: Recipe, config: Settings) -> None:
+    """Checks the recipe's `advantage`, `loss` and `parameters`, as far as that takes no run of the user's code."""
+    table = verl_table()
+    choices = [
+        ("advantage", recipe.advantage, ESTIMATOR, list(table.estimators)),
+        ("loss", recipe.loss, LOSS_MODE, list(table.losses)),
+    ]
+    for kind, reference, key, names in choices:
+        if reference is None:
+            continue
+        if key in keys_set_by(recipe):
+            raise InputError(f"verl.{key} would overrule the recipe's {kind}. Set only one of them.")
+        if not has_plug_ins(config):
+            find(kind, reference, dict.fromkeys(names))
+    if recipe.parameters and not own_algorithm(recipe):
+        raise InputError(
+            f"No function names the parameter '{min(recipe.parameters)}': the arm has no advantage or loss of your "
+            "own. Leave it out, or set parameters={}."
+        )
 
 
 def _check_value(name: str, value: object) -> None:
@@ -143,17 +172,28 @@ def _require_one_of(name: str, value: object, choices: Collection[str]) -> None:
         raise InputError(f"verl.{name} takes one of {', '.join(sorted(choices))}; not {value!r}.")
 
 
-def _has_plug_ins(config: Settings) -> bool:
+def external_libs(config: Settings) -> list[str]:
+    """Lists the modules that verl imports for the actor and the critic."""
+    modules = []
+    for model in MODELS:
+        named = config.get(f"{model}.external_lib") or []
+        modules += named if isinstance(named, list) else [named]
+    return list(dict.fromkeys(map(str, modules)))
+
+
+def has_plug_ins(config: Settings) -> bool:
     """Tells whether other code is loaded into verl, which can add to its registries."""
-    if os.environ.get("VERL_USE_EXTERNAL_MODULES") or any(config[f"{model}.external_lib"] for model in MODELS):
+    if os.environ.get("VERL_USE_EXTERNAL_MODULES") or external_libs(config):
         return True
     return bool(importlib.metadata.entry_points(group="verl.plugins"))
 
 
 def _check_registered(recipe: Recipe, config: Settings) -> None:
     table = verl_table()
-    _require_one_of(ESTIMATOR, config[ESTIMATOR], table.estimators)
-    _require_one_of(LOSS_MODE, config[LOSS_MODE], table.losses)
+    if recipe.advantage is None:
+        _require_one_of(ESTIMATOR, config[ESTIMATOR], table.estimators)
+    if recipe.loss is None:
+        _require_one_of(LOSS_MODE, config[LOSS_MODE], table.losses)
     backend = backend_of(recipe)
     rollouts = [backend.verl_name] if backend.plug_in else table.choices["rollout"]
     _require_one_of(f"{ROLLOUT}.name", config[f"{ROLLOUT}.name"], rollouts)
@@ -162,24 +202,19 @@ def _check_registered(recipe: Recipe, config: Settings) -> None:
         strategies = [recipe.engine]
     for role in (ACTOR, REFERENCE, CRITIC):
         _require_one_of(f"{role}.strategy", config[f"{role}.strategy"], strategies)
-    for optim in (f"{ACTOR}.optim", "critic.optim"):
-        if config.get(f"{optim}.optimizer_impl") == "torch.optim":
-            _require_one_of(f"{optim}.optimizer", config[f"{optim}.optimizer"], table.choices["torch_optimizer"])
-    if config[f"{_MANAGER}.source"] == "register":
-        _require_one_of(f"{_MANAGER}.name", config[f"{_MANAGER}.name"], table.choices["reward_manager"])
+    if config[f"{REWARD_MANAGER}.source"] == "register":
+        _require_one_of(f"{REWARD_MANAGER}.name", config[f"{REWARD_MANAGER}.name"], table.choices["reward_manager"])
 
 
-def _check_estimator(config: Settings) -> None:
+def _check_estimator(config: Settings, key: str) -> None:
     name = str(config[ESTIMATOR])
     estimators = verl_table().estimators
-    if name not in estimators:  # it is a plug-in's
+    if name not in estimators:  # it is the user's or a plug-in's
         return
     facts = estimators[name]
     if facts is None:
         usable = ", ".join(other for other in estimators if estimators[other])
-        raise InputError(
-            f"verl's V1 trainer does not compute the inputs of {name}. Set verl.{ESTIMATOR} to one of {usable}."
-        )
+        raise InputError(f"verl's V1 trainer does not compute the inputs of {name}. Set {key} to one of {usable}.")
     if facts.needs_group and config[f"{ROLLOUT}.n"] < 2:
         raise InputError(
             f"The estimator {name} compares the samples of a prompt, so it needs two or more. "
@@ -193,8 +228,8 @@ def _check_code(config: Settings, given: Settings) -> None:
     """Refuses a path and a name, of a function or a class for verl, that lead to nothing."""
     sections = (REWARD_FUNCTION, "data.custom_cls", "trainer.v1.sampler.custom_sampler")
     key_pairs = [(f"{section}.path", f"{section}.name") for section in sections]
-    if config[f"{_MANAGER}.source"] == "importlib":
-        key_pairs.append((f"{_MANAGER}.module.path", f"{_MANAGER}.name"))
+    if config[f"{REWARD_MANAGER}.source"] == "importlib":
+        key_pairs.append((f"{REWARD_MANAGER}.module.path", f"{REWARD_MANAGER}.name"))
     optional = ["data.custom_cls.path"]  # verl has a data set of its own
     if config["reward.reward_model.enable"]:  # that can stand in for the function
         optional.append(f"{REWARD_FUNCTION}.path")
@@ -237,7 +272,7 @@ def _file_of(module: str) -> Path | None:
     top, *inner = module.split(".")
     if not top:
         return None
-    spec = importlib.util.find_spec(top) or PathFinder.find_spec(top, ["."])
+    spec = importlib.util.find_spec(top) or PathFinder.find_spec(top, [str(folder) for folder in module_folders()])
     for part in inner:
         if spec is None:
             return None

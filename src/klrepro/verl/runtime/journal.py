@@ -10,7 +10,7 @@ from klrepro.record.store import RunRecord
 from klrepro.spec.recipe import Guard
 from klrepro.util.errors import KlreproError
 from klrepro.util.files import JsonObject
-from klrepro.verl.metrics import PPO_KL, REFERENCE_KL, VALUE_MEAN, find_mismatch, health_readings
+from klrepro.verl.metrics import LOSS_METRIC, PPO_KL, REFERENCE_KL, VALUE_MEAN, find_mismatch, health_readings
 from klrepro.verl.scratch import Scratch
 
 _WATCHED = {"ppo_kl": PPO_KL, "reference_kl": REFERENCE_KL}
@@ -45,7 +45,8 @@ def find_breach(metrics: Metrics, guard: Guard, earlier: Sequence[Metrics] = ())
 
 def find_skipped_update(metrics: Metrics) -> Reading | None:
     """The loss or gradient norm that was not finite. verl skips the update of such a mini-batch."""
-    return _first_not_finite(metrics, [name for name in metrics if name.endswith(("loss", "grad_norm"))])
+    names = [name for name in metrics if name.endswith(("loss", "grad_norm")) and not name.startswith(LOSS_METRIC)]
+    return _first_not_finite(metrics, names)
 
 
 def _first_not_finite(metrics: Metrics, names: Sequence[str]) -> Reading | None:

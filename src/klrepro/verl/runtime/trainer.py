@@ -19,9 +19,18 @@ from klrepro.record.store import RunRecord
 from klrepro.spec.schedules import Phase, epoch_of, phase_at, warmup_steps
 from klrepro.util.files import JsonObject, write_atomically
 from klrepro.verl.launch import STAGE_FILE
-from klrepro.verl.metrics import EVALUATION_SECONDS, SAVE_SECONDS, STALENESS, STEP_SECONDS, timer, weight_sync_limits
+from klrepro.verl.metrics import (
+    EVALUATION_SECONDS,
+    SAVE_SECONDS,
+    STALENESS,
+    STEP_SECONDS,
+    timer,
+    undisguise,
+    weight_sync_limits,
+)
 from klrepro.verl.runtime.batch_reading import EvaluationRecorder, batch_metrics, reward_part_metrics, timeout_metrics
 from klrepro.verl.runtime.journal import Journal
+from klrepro.verl.runtime.own_code import check_code_unchanged, register_own
 from klrepro.verl.runtime.private import CriticWithAdapter, EarlyMetrics, NarrowPasses, SetUpStages, WorkerChoice
 from klrepro.verl.runtime.rewarder import grader_in
 from klrepro.verl.runtime.workers import ResumableActor, SeededCritic
@@ -64,6 +73,8 @@ class RecordingTrainer(WorkerChoice, SetUpStages, EarlyMetrics, NarrowPasses, Cr
         self.columns = columns_by_pass(config)
         self.phase: Phase | None = None
         self.stage: str | None = "start"
+        self.has_checked_code = False
+        register_own("advantage")
 
     def choose_workers(self) -> None:
         actor_role = Role.ActorRolloutRef if Role.ActorRolloutRef in self.mapping else Role.ActorRollout
@@ -118,6 +129,10 @@ class RecordingTrainer(WorkerChoice, SetUpStages, EarlyMetrics, NarrowPasses, Cr
 
     def step(self, metrics: JsonObject, timing_raw: dict[str, float]) -> Any:
         self.batch = super().step(metrics, timing_raw)
+        if not self.has_checked_code:  # every process has loaded its part by now
+            check_code_unchanged(self.folder)
+            self.has_checked_code = True
+        undisguise(metrics)
         self.metrics = metrics
         oldest_weights = min(tag["min_global_steps"] for tag in self.batch.tags if not tag.get("is_padding"))
         estimator = self.config.algorithm.kl_penalty

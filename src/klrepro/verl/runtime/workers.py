@@ -20,6 +20,7 @@ from klrepro.models.shared_prefixes import share_prefixes
 from klrepro.verl.launch import SHARE_PREFIXES
 from klrepro.verl.local_ray import use_own_rendezvous
 from klrepro.verl.metrics import PPO_KL
+from klrepro.verl.runtime.own_code import register_own
 from klrepro.verl.runtime.private import adapter_builder, output_layer_in_the_root, set_adapter_builder
 from klrepro.verl.runtime.value_model import register_for_cuda
 
@@ -111,6 +112,7 @@ class _ConfiguredRateActor(_SeededWorker):
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
     def set_loss_fn(self, loss_fn: Callable[..., Any]) -> None:
+        register_own("loss")
         super().set_loss_fn(partial(loss_with_ppo_kl, loss_fn))
 
     def load_checkpoint(self, *args: Any, **kwargs: Any) -> None:

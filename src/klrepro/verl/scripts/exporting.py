@@ -15,8 +15,8 @@ from jinja2 import Template
 from klrepro.machine.arithmetic import arithmetic_of
 from klrepro.models.prepare import prepare_model
 from klrepro.models.tokenizer import TEMPLATE_DATE
-from klrepro.spec.lookup import code_files, own_function
-from klrepro.spec.own_files import is_absolute_path
+from klrepro.spec.lookup import own_function
+from klrepro.spec.own_files import code_of, copy_code, is_absolute_path, modules_for_verl, own_algorithm
 from klrepro.spec.recipe import TINY_MODEL, Recipe
 from klrepro.spec.reward_terms import parse_reward
 from klrepro.tasks.prepare import study_splits
@@ -24,17 +24,20 @@ from klrepro.tasks.problems import Problem
 from klrepro.tasks.thoughts import CLOSING_OF, MARK
 from klrepro.util.errors import InputError
 from klrepro.util.files import write_atomically, written_aside
-from klrepro.util.paths import Folders, user_path
+from klrepro.util.paths import PACKAGE, Folders, user_path
 from klrepro.util.terminal import say
 from klrepro.verl.config.backends import backend_of
 from klrepro.verl.config.compose import explicit_settings
 from klrepro.verl.config.keys import verl_folder
 from klrepro.verl.config.run import Run
 from klrepro.verl.config.speed import has_a_function_for_verl
-from klrepro.verl.config.translate import ROLLOUT, Settings
+from klrepro.verl.config.translate import ACTOR_MODEL, OWN_ADVANTAGE, OWN_LOSS, ROLLOUT, Settings
+from klrepro.verl.config.values import external_libs
 from klrepro.verl.local_ray import CPUS_PER_RANK
 
 _SCRIPT = "run.sh"
+_MODULES = "modules"
+_ALGORITHM_MODULE = "klrepro_own_algorithm"
 _REWARD = "reward.custom_reward_function"
 # Our plug-ins, and what only our record and our resuming need.
 _ONLY_FOR_KLREPRO = re.compile(
@@ -66,9 +69,7 @@ class _OwnFiles:
         if path.is_dir():
             _link(self._export / folder / path.name, path)
         elif path.is_file():
-            files = code_files([path]) if path.suffix == ".py" else [path]
-            for file in files:
-                write_atomically(self._export / folder / file.relative_to(path.parent), file.read_bytes())
+            copy_code(code_of(path) if path.suffix == ".py" else {path.name: path}, self._export / folder)
         return f"{folder}/{path.name}"
 
     def add_function(self, path: Path, name: str) -> str:
@@ -105,8 +106,10 @@ def export_arm(runs: Sequence[Run], out: Path, folders: Folders) -> Exported:
             _write_reward(run, folder, files)
         for split, problems in study_splits(run.recipe.data, folders.of_task(run.recipe.data.name)).items():
             _write_problems(folder / f"data/{split}.parquet", split, problems)
+        _write_modules(run, folder / _MODULES, files)
         model = _provide_model(run.recipe, folder)
-        write_atomically(folder / _SCRIPT, _script(run, _settings(run, model, files), losses))
+        script = _script(run, _settings(run, model, files), losses, has_modules=(folder / _MODULES).exists())
+        write_atomically(folder / _SCRIPT, script)
         (folder / _SCRIPT).chmod(0o755)
     return Exported(str(out / _SCRIPT), losses)
 
@@ -147,6 +150,9 @@ def _settings(run: Run, model: str, files: _OwnFiles) -> Settings:
     if _needs_a_reward_file(run):
         settings[f"{_REWARD}.path"] = "reward.py"
         settings[f"{_REWARD}.name"] = "compute_score"
+    if own_algorithm(recipe):
+        key = f"{ACTOR_MODEL}.external_lib"
+        settings[key] = [*external_libs({key: run.verl.flat[key]}), _ALGORITHM_MODULE]
     if recipe.hardware.device == "cpu":  # verl counts its ranks in GPUs, which are only logical here
         settings["++ray_kwargs.ray_init.num_gpus"] = recipe.hardware.ranks
         settings["ray_kwargs.ray_init.num_cpus"] = CPUS_PER_RANK * recipe.hardware.ranks + 64
@@ -216,6 +222,35 @@ def _users_file_for_verl(run: Run) -> Path | None:
     return Path(path.removeprefix("file://"))
 
 
+def _write_modules(run: Run, folder: Path, files: _OwnFiles) -> None:
+    """Writes what verl imports by name: the user's plug-ins, and the module that registers their algorithm."""
+    for name, source in modules_for_verl(run.recipe).items():
+        if source.is_dir():
+            shutil.copytree(source, folder / name, ignore=shutil.ignore_patterns("__pycache__", ".*"))
+        else:
+            write_atomically(folder / name, source.read_bytes())
+    functions = own_algorithm(run.recipe)
+    if not functions:
+        return
+    values = {
+        "advantage": None,
+        "loss": None,
+        **{kind: files.add_function(*function) for kind, function in functions.items()},
+        "parameters": run.recipe.parameters,
+        "advantages_name": OWN_ADVANTAGE,
+        "losses_name": OWN_LOSS,
+    }
+    write_atomically(folder / f"{_ALGORITHM_MODULE}.py", _render("algorithm.py.j2", values, run.arm))
+    write_atomically(folder / "klrepro_own_calls.py", (PACKAGE / "verl/runtime/own_calls.py").read_bytes())
+
+
+def _render(name: str, values: dict[str, Any], arm: str) -> str:
+    """Fills in a template of Python code, with each value as a literal."""
+    literals = {key: repr(value) for key, value in values.items()}
+    template = Template(Path(__file__).with_name(name).read_text("utf-8"), keep_trailing_newline=True)
+    return template.render(literals, arm=arm)
+
+
 def _write_reward(run: Run, folder: Path, files: _OwnFiles) -> None:
     recipe = run.recipe
     file_for_verl = _users_file_for_verl(run)
@@ -233,9 +268,7 @@ def _write_reward(run: Run, folder: Path, files: _OwnFiles) -> None:
         "mark": MARK.pattern,
         "openings": tuple(CLOSING_OF),
     }
-    literals = {name: repr(value) for name, value in values.items()}
-    template = Template(Path(__file__).with_name("reward.py.j2").read_text("utf-8"), keep_trailing_newline=True)
-    write_atomically(folder / "reward.py", template.render(literals, arm=run.arm))
+    write_atomically(folder / "reward.py", _render("reward.py.j2", values, run.arm))
 
 
 def _check_verl_can_pay(recipe: Recipe) -> None:
@@ -274,7 +307,7 @@ def _write_problems(path: Path, split: str, problems: list[Problem]) -> None:
     pq.write_table(pa.Table.from_pylist(rows), path)
 
 
-def _script(run: Run, settings: Settings, losses: list[str]) -> str:
+def _script(run: Run, settings: Settings, losses: list[str], has_modules: bool) -> str:
     command = ["python3 -m verl.trainer.main_ppo"]
     if run.recipe.engine == "megatron":
         command.append("model_engine=megatron")
@@ -287,9 +320,10 @@ def _script(run: Run, settings: Settings, losses: list[str]) -> str:
         *(f"# - {loss}" for loss in losses),
         "set -euo pipefail",
         'cd "$(dirname "$0")"',
-        "",
-        " \\\n    ".join(command),
     ]
+    if has_modules:
+        lines.append(f'export PYTHONPATH="$PWD/{_MODULES}${{PYTHONPATH:+:$PYTHONPATH}}"')
+    lines += ["", " \\\n    ".join(command)]
     return "\n".join(lines) + "\n"
 
 

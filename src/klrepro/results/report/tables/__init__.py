@@ -11,6 +11,7 @@ from klrepro.results.report.tables import comparisons, scores, setup, training
 # A change to the rows or the columns of one of these takes a new REPORT_VERSION. Their words may change freely.
 RECOMPUTED: dict[str, Callable[[Results], Table]] = {
     "what_ran": setup.what_ran,
+    "methods": setup.methods,
     "provenance": setup.provenance,
     "verdicts": scores.verdicts,
     "accuracy": scores.accuracy,

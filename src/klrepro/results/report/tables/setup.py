@@ -10,7 +10,7 @@ from klrepro.results.analysis.study import Study
 from klrepro.results.claims.evidence import is_qwen_7b
 from klrepro.results.claims.published_runs import Entry, load_published_runs
 from klrepro.results.report.parts import Link, Table
-from klrepro.results.report.phrases import as_typed, short_link
+from klrepro.results.report.phrases import arm_labels, as_typed, short_link
 from klrepro.results.report.results import Results
 from klrepro.results.report.tables.scores import score_cell
 from klrepro.spec.load import RECIPES, flatten
@@ -51,6 +51,27 @@ def what_ran(results: Results) -> Table:
     ]
     rows += [["Not run", f"{arm}: {reason}"] for arm, reason in study.not_run.items()]
     return Table(_HEADER, rows, prose_columns=[0])
+
+
+def methods(results: Results) -> Table:
+    """What each arm trained with. There is no row for what it takes from its algorithm unchanged."""
+    labels = arm_labels(results.study)
+    recipes = {run.arm: run.manifest.recipe for run in results.study.runs}
+    rows = []
+    for arm, recipe in recipes.items():
+        parameters = ", ".join(f"{name}={as_typed(value)}" for name, value in recipe.parameters.items())
+        parts = {
+            "Method": labels[arm],
+            "Algorithm": recipe.algorithm,
+            "Advantage": recipe.advantage,
+            "Checksum of the advantage": recipe.advantage_sha256,
+            "Loss": recipe.loss,
+            "Checksum of the loss": recipe.loss_sha256,
+            "Parameters": parameters,
+            "Checksum of the plug-ins": recipe.verl_sha256,
+        }
+        rows += [[arm, what, value] for what, value in parts.items() if value]
+    return Table(["Arm", *_HEADER], rows, prose_columns=[1])
 
 
 def provenance(results: Results) -> Table:
