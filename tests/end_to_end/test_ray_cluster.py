@@ -2,6 +2,7 @@
 
 import contextlib
 import secrets
+import shutil
 import subprocess
 import sys
 import time
@@ -13,7 +14,7 @@ import pytest
 from klrepro.results.verify.study import verify_study
 from klrepro.verl.launch import launch_folder
 from klrepro.verl.local_ray import isolation_environment
-from workspace import SMALL, Workspace
+from workspace import ROOT, SMALL, Workspace
 
 pytestmark = pytest.mark.cluster
 
@@ -88,4 +89,17 @@ def test_a_run_spans_two_nodes_and_resumes_on_them(space, address):
     assert [step.number for step in steps] == [1, 2, 3, 4]
     assert max(step.metrics["training/rollout_probs_diff_max"] for step in steps) < 1e-3
     assert verify_study(space.folder / "results/mini").faults == []
+    assert space.contacts() == []
+
+
+def test_a_users_own_algorithm_reaches_both_nodes(space, address, prepared):
+    shutil.copytree(ROOT / "tests/fixtures/own-algorithm", space.folder, dirs_exist_ok=True)
+    space.copy_prepared(prepared)
+    settings = f"set={SMALL} micro_batch=4 hardware.host_memory_gb=1 hardware.ranks=2 hardware.nodes=2"
+    outcome = space.reproduce("study=study.yaml", "arms=rank", "seeds=1", f"ray={address}", settings)
+    assert outcome.exit_code == 0, outcome.output
+    assert {note["node"] for note in space.notes("update")} == {"0", "1"}
+    steps = space.record("study/rank/seed-1").steps()
+    assert steps[0].metrics["critic/advantages/max"] in (0.25, 0.5, 0.75, 1)  # wins among four others
+    assert "actor/pg_clipfrac" not in steps[0].metrics  # which verl's own loss would log
     assert space.contacts() == []

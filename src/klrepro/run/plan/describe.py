@@ -10,7 +10,7 @@ from klrepro.results.claims.protocol import Protocol, load_protocol
 from klrepro.results.claims.scope import Setup, find_obstacle
 from klrepro.run.plan.estimate import Estimate, one_of_each_arm
 from klrepro.run.plan.runs import Plan
-from klrepro.spec.own_files import public_recipe
+from klrepro.spec.own_files import own_algorithm, public_recipe
 from klrepro.spec.recipe import Recipe
 from klrepro.tasks.prepare import first_problem, rows_left_out
 from klrepro.tasks.problems import recorded_prompt
@@ -83,9 +83,9 @@ def plan_as_text(plan: Plan, estimate: Estimate) -> str:
     if uncounted := _uncounted_work(plan):
         lines.append(f"Time leaves out {' and '.join(uncounted)}.")
     if not has_verl():
-        lines.append(
-            "verl is not installed, so its own settings were not checked, nor any advantage or loss tried. Cost and scope need none."
-        )
+        lines.append("verl is not installed, so its own settings were not checked. Cost and scope need none.")
+        if any(own_algorithm(run.recipe) for run in plan.runs):
+            lines.append("Nor was your advantage or loss tried.")
     return printable("\n".join(lines))
 
 

@@ -82,13 +82,14 @@ def report_notes(plan: Plan, run: Run) -> ReportNotes:
     options = plan.report
     departures = _departures(run, options.departures_from, options.reasons) if options.departures_from else []
     notes = ReportNotes(**options.model_dump(exclude={"reasons"}), departures=departures)
+    if plan.cells:  # also in a baseline that is no cell, since the report goes by the first run
+        notes.sections = list(dict.fromkeys([*notes.sections, "grid"]))
     cell = plan.cells.get(run.arm)
     if cell is None:
         return notes
     public = dict(flatten(public_recipe(run.recipe).model_dump()))  # a value may be a path
     values = {key: public.get(key, value) for key, value in cell.values.items()}
-    sections = list(dict.fromkeys([*notes.sections, "grid"]))
-    return notes.model_copy(update={"cell_of": cell.arm, "cell": values, "sections": sections})
+    return notes.model_copy(update={"cell_of": cell.arm, "cell": values})
 
 
 def open_record(record: RunRecord, run: Run, new: Manifest, scratch_parent: Path) -> tuple[Manifest, Scratch]:
