@@ -238,7 +238,7 @@ def _without_idle_parameters(cells: dict[str, Cell], study: StudyFile, settings:
     with_functions = [arm for arm in arms if own_algorithm(load_recipe(study, arm, settings))]
     if not with_functions:
         raise InputError("The grid varies parameters, and no arm has an advantage or a loss of your own to take them.")
-    kept = {}
+    kept: dict[str, Cell] = {}
     for arm in arms:
         kept |= cells_by_arm[arm] if arm in with_functions else cells_of([arm], rest)
     return kept

@@ -189,7 +189,7 @@ def names_code_for_verl(recipe: Recipe) -> bool:
 
 def code_for_verl(recipe: Recipe) -> Code:
     """The user's files that verl loads, by their paths or as modules, and all that those import."""
-    code = {}
+    code: Code = {}
     for folder, files in _starts_for_verl(recipe):
         for path in with_their_imports(files, folder):
             name = path.relative_to(folder).as_posix()

@@ -4,6 +4,7 @@ That takes another process: this one must not import torch before its arithmetic
 """
 
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -25,7 +26,8 @@ from klrepro.verl.own_algorithm import OwnAlgorithm
 
 TRIAL_FILE = "trial.json"
 OUTCOME_FILE = "outcome.json"
-PATIENCE_SECONDS = 180  # most of it for the imports, on a cluster's shared disk
+_PATIENCE_SECONDS = 180  # most of it for the imports, on a cluster's shared disk
+_TOO_SLOW = "gave no result in time. Does one of them hang?"
 
 
 class Trial(BaseModel):
@@ -131,9 +133,11 @@ def _perform(root: Path, folders: Sequence[Path]) -> str:
     command = [sys.executable, "-P", "-m", "klrepro.verl.runtime.trial", *map(str, folders)]
     try:
         done = subprocess.run(
-            command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, timeout=PATIENCE_SECONDS
+            command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, timeout=_PATIENCE_SECONDS
         )
     except subprocess.TimeoutExpired:
-        return f"gave no result in {PATIENCE_SECONDS} s. Does one of them hang?"
+        return _TOO_SLOW
+    if done.returncode == -signal.SIGALRM:
+        return _TOO_SLOW
     last_words = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
     return f"ended with exit code {done.returncode}. {last_words}".strip()

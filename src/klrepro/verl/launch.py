@@ -189,7 +189,7 @@ def _write_own_files(run: Run, folder: Path) -> None:
     recipe = run.recipe
     if own_algorithm(recipe):
         OwnAlgorithm.copy_into(folder, recipe, run.verl.has_critic)
-    digests = {}
+    digests: dict[str, str] = {}
     for kind, code in own_code(recipe).items():
         if kind not in own_algorithm(recipe):
             digests |= {str(path.absolute()): digest_of_file(path) for path in code.values()}

@@ -121,7 +121,7 @@ def _switches_of_choices(name: str, config: Settings) -> Iterator[_Switch]:
     table = verl_table()
     estimators = {choice: facts.reads for choice, facts in table.estimators.items() if facts}
     estimators[OWN_ADVANTAGE] = estimators["gae"] if config.get("critic.enable") else []  # for the critic's returns
-    losses = table.losses | {OWN_LOSS: []}
+    losses: dict[str, list[str]] = table.losses | {OWN_LOSS: []}
     for switch, section, keys_by_choice in ((ESTIMATOR, "algorithm", estimators), (LOSS_MODE, ACTOR, losses)):
         parameter = name.removeprefix(f"{section}.")
         readers = [choice for choice, keys in keys_by_choice.items() if parameter in keys]

@@ -1,6 +1,8 @@
 """A user's code in a run: enters the advantage and the loss in verl's registries, and notices an edit."""
 
+import inspect
 import os
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -10,7 +12,33 @@ from klrepro.verl.config.translate import OWN_ADVANTAGE, OWN_LOSS
 from klrepro.verl.launch import ALGORITHM_FOLDER, CODE_FILE, REWARD_FAILURE_FILE
 from klrepro.verl.metrics import disguised
 from klrepro.verl.own_algorithm import OwnAlgorithm
-from klrepro.verl.runtime.own_calls import register_advantage, register_loss
+from klrepro.verl.runtime.own_calls import (
+    ADVANTAGE_ARGUMENTS,
+    LOSS_ARGUMENTS,
+    CheckedFunction,
+    register_advantage,
+    register_loss,
+)
+
+
+def load_own(algorithm: OwnAlgorithm, kind: str) -> tuple[CheckedFunction, list[str]]:
+    """Runs the file. Returns the function, and those of the parameters that it names."""
+    function = algorithm.functions[kind]
+    title = f"The {kind} {function.file.name}:{function.name}"
+    if taken := algorithm.parameters.keys() & {*ADVANTAGE_ARGUMENTS, *LOSS_ARGUMENTS}:
+        raise InputError(f"The parameter '{min(taken)}' has the name of one of the batch's tensors. Rename it.")
+    offered = [*(ADVANTAGE_ARGUMENTS if kind == "advantage" else LOSS_ARGUMENTS), *algorithm.parameters]
+    try:
+        loaded = function.load(kind, offered)
+        if kind == "advantage" and not algorithm.has_critic:
+            values = inspect.signature(loaded.function).parameters.get("values")
+            if values and values.default is values.empty:
+                raise InputError(f"{title} takes 'values', which only a critic gives. Set algorithm=ppo.")
+            loaded = replace(loaded, argument_names=[name for name in loaded.argument_names if name != "values"])
+    except InputError as error:  # the user does not know the copy's folder
+        raise InputError(str(error).replace(f"{function.file.parent}/", "")) from error
+    checked = CheckedFunction(title, lambda tensors: loaded({**tensors, **algorithm.parameters}))
+    return checked, [name for name in algorithm.parameters if name in loaded.argument_names]
 
 
 def register_own(kind: str) -> None:
@@ -24,7 +52,7 @@ def register_own(kind: str) -> None:
     # With this file the supervisor knows that a restart would be in vain.
     note_failure = partial(write_atomically, folder / REWARD_FAILURE_FILE)
     try:
-        function, _ = algorithm.load(kind)
+        function, _ = load_own(algorithm, kind)
     except InputError as error:
         note_failure(str(error))
         raise

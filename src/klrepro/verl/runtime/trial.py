@@ -4,8 +4,10 @@ Each FOLDER is laid out by `try_algorithms`, and gets the outcome as a file. ver
 """
 
 import importlib
+import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +20,9 @@ from klrepro.util.files import write_atomically
 from klrepro.verl.algorithm_trial import OUTCOME_FILE, TRIAL_FILE, Trial, TrialOutcome
 from klrepro.verl.own_algorithm import OwnAlgorithm
 from klrepro.verl.runtime.own_calls import AlgorithmError, CheckedFunction, advantages_of, losses_of
+from klrepro.verl.runtime.own_code import load_own
 
+_SECONDS_A_CALL = 20
 _PROMPTS = 6
 _TOKENS = 7  # no number of answers, so that a function which mixes the two up cannot pass
 
@@ -60,23 +64,35 @@ def perform(folder: Path) -> list[str]:
     advantages = batch.plain_advantages
     named = []
     if "advantage" in algorithm.functions:
-        function, parameters = algorithm.load("advantage")
+        function, parameters = load_own(algorithm, "advantage")
         named += parameters
-        own = advantages_of(function, batch.token_rewards, batch.mask, batch.prompts, batch.values)
+        with _time_limit():
+            own = advantages_of(function, batch.token_rewards, batch.mask, batch.prompts, batch.values)
         if own.any():  # with none but zeros, a sound loss would have no gradient
             advantages = own
     if "loss" in algorithm.functions:
-        loss, parameters = algorithm.load("loss")
+        loss, parameters = load_own(algorithm, "loss")
         named += parameters
 
         def total(log_prob: Tensor) -> Tensor:
             losses, _ = losses_of(loss, log_prob, batch.old_log_prob, advantages, batch.mask)
             return losses.sum()
 
-        _check_gradient(loss, total, batch)
+        with _time_limit():
+            _check_gradient(loss, total, batch)
     if trial.config is not None:
         _try_plug_ins(trial, batch)
     return named
+
+
+@contextmanager
+def _time_limit() -> Iterator[None]:
+    """Lets the alarm end this process, which no loop in a user's function can prevent."""
+    signal.alarm(_SECONDS_A_CALL)
+    try:
+        yield
+    finally:
+        signal.alarm(0)
 
 
 def _check_gradient(function: CheckedFunction, total: Callable[[Tensor], Tensor], batch: _SmallBatch) -> None:
