@@ -68,6 +68,25 @@ def replicate(
 
 
 @app.command()
+def leaderboard(
+    folders: Annotated[
+        list[Path] | None,
+        typer.Argument(
+            metavar="DIR", help="A study's folder or archive, or a folder of them. By default results/skill."
+        ),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Rank your entries of the study skill among the reference ones. Exit 1 if one in a DIR is refused."""
+    from klrepro.tools.leaderboard.ranking import describe_leaderboard, make_leaderboard
+    from klrepro.tools.leaderboard.rules import BenchmarkRules
+
+    board = make_leaderboard(folders or [], BenchmarkRules.of())
+    show(asdict(board), lambda _: describe_leaderboard(board), as_json)
+    raise typer.Exit(0 if board.ok else 1)
+
+
+@app.command()
 def score(
     file: Annotated[Path, typer.Argument(help=_ANSWERS)],
     as_json: AsJson = False,

@@ -41,6 +41,7 @@ EXAMPLES = {
     "Check results": {
         "verify": "klrepro verify results/reference",
         "replicate": "klrepro replicate results/mini --arm grpo --seed 1",
+        "leaderboard": "klrepro leaderboard results/mine-skill",
         "score": "klrepro score answers.jsonl --grader math",
         "compare": "klrepro compare before.jsonl after.jsonl",
         "audit": "klrepro audit verl.log",
