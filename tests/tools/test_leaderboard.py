@@ -17,7 +17,7 @@ from klrepro.record.manifest import Source
 from klrepro.record.store import RunRecord
 from klrepro.record.study_folder import list_records, show_test
 from klrepro.spec.load import parse_settings
-from klrepro.tasks.prepare import study_splits
+from klrepro.tasks.prepare import load_splits, study_splits
 from klrepro.tasks.problems import digest_of_splits
 from klrepro.tools.leaderboard import entries
 from klrepro.tools.leaderboard.ranking import describe_leaderboard, make_leaderboard
@@ -310,6 +310,26 @@ def test_hidden_test_scores_stay_hidden_until_they_are_shown(monkeypatch):
     assert board_of(STUDY).entries[0].score == pytest.approx(0.77)
 
 
+def test_the_second_test_set_is_scored_from_its_answers():
+    with_transfer = BenchmarkRules.of("controls", parse_settings([*SETTINGS.split(), "running.transfer=smallest_hard"]))
+    problems = [(problem.id, problem.gold) for problem in load_splits("smallest_hard")["test"][:100]]
+    for seed, right in zip(SEEDS, (20, 30, 70), strict=True):
+        manifest = RunRecord(REFERENCE / f"controls/true_reward/seed-{seed}").read_manifest()
+        note = Note(of=manifest.run_id, epoch=1, shots=0, engine="torch", task="smallest_hard")
+        name = further_name("smallest_hard", export_name(manifest.arm, seed))
+        StoredEvaluation(REFERENCE / "controls", name).write(note, answers_with(problems, right))
+    assert make_leaderboard([], with_transfer).entries[0].transfer == pytest.approx(0.4)
+
+
+def test_skill_pins_its_model_and_only_its_control_and_dapo_are_no_entries():
+    skill = BenchmarkRules.of()
+    manifest = RunRecord(REFERENCE / "controls/true_reward/seed-1").read_manifest()
+    of_arms = [manifest.model_copy(update={"study": "skill", "arm": arm}) for arm in skill.recipes]
+    assert len(skill.model_revision) == 40
+    assert skill.samples == 1024
+    assert {each.arm for each in of_arms if skill.is_packaged_non_entry(each)} == {"random_reward", "dapo"}
+
+
 def write_sampled(name, of, epoch, right):
     """Four answers to each problem, of which the first is right for `right` problems."""
     problems = problems_of("generated", "test", 100)
@@ -327,7 +347,7 @@ def test_pass_at_k_is_shown_once_every_seed_has_it():
     board = board_of()
     assert board.entries[0].pass_at_k == pytest.approx(0.75)
     assert board.untrained.pass_at_k == pytest.approx(0.3)
-    assert "pass@4 75.0%" in describe_leaderboard(board)
+    assert "75.0%" in describe_leaderboard(board)
 
 
 def test_times_name_their_machines_and_native_arithmetic_does_not_replicate_to_the_bit():

@@ -1,23 +1,24 @@
 """Finds the benchmark's studies, verifies their records, and admits or refuses each arm."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean, median
-from typing import Any
 
 from klrepro.record.archive import ArchiveElsewhereError, NoStudyInArchiveError, is_packed, loose_archives, opened
-from klrepro.record.evaluations import SAMPLED
+from klrepro.record.evaluations import SAMPLED, START, StoredEvaluation, export_name, further_name
 from klrepro.record.events import RestartEvent
 from klrepro.record.manifest import Manifest, UsedHardware
+from klrepro.record.scores import Scored, strict_share
 from klrepro.record.store import RunRecord
 from klrepro.record.study_folder import PlannedRuns, find_studies, hides_test, list_records, read_planned_runs
 from klrepro.results.analysis.comparisons import ArmScores
-from klrepro.results.analysis.outside import read_further
 from klrepro.results.analysis.runs import MALFORMED, RunResult, read_runs
-from klrepro.results.statistics import Interval, accuracy_interval, wilson_interval
+from klrepro.results.statistics import Interval, accuracy_interval
 from klrepro.results.verify.records import check_grades, record_faults
 from klrepro.tasks import SCORER_VERSION
+from klrepro.tasks.votes import pass_at
 from klrepro.tools.leaderboard.rules import BenchmarkRules
 from klrepro.tools.replicate import _why_it_cannot_repeat
 from klrepro.util.errors import InputError, KlreproError, brief
@@ -86,11 +87,14 @@ class Admissions:
 
 
 @dataclass(frozen=True)
-class _FurtherRows:
-    """A study's rows from `read_further`."""
+class _EvaluatedModel:
+    """The starting model or a run's last one. Its `name`, `id` and `epoch` are those of its further evaluations."""
 
-    sampled: list[dict[str, Any]]
-    transfer: list[dict[str, Any]]
+    study_folder: Path
+    name: str
+    id: str
+    epoch: int
+    test: Scored
 
 
 def admit(folders: Sequence[Path], rules: BenchmarkRules, confidence: float) -> Admissions:
@@ -156,7 +160,6 @@ def _admit_study(
             admissions.refused[study.path, arm] = RefusedArm(study, arm, reasons, fails=study.is_asked_for)
         return
 
-    entries: dict[frozenset[str], list[RunResult]] = {}
     for arm in arms:
         own = sorted((run for run in runs if run.manifest.arm == arm), key=lambda run: run.manifest.seed)
         ids = frozenset(run.manifest.run_id for run in own)
@@ -167,11 +170,7 @@ def _admit_study(
             fails = study.is_asked_for and not rules.is_packaged_non_entry(manifest)
             admissions.refused.setdefault((arm, ids, *reasons), RefusedArm(study, arm, reasons, fails))
         elif ids not in admissions.admitted:
-            entries[ids] = own
-
-    further = _read_further_rows(folder, [run for own in entries.values() for run in own], rules, confidence)
-    for ids, own in entries.items():
-        admissions.admitted[ids] = _admitted(study, own, further, rules, confidence)
+            admissions.admitted[ids] = _admitted(study, own, rules, confidence)
 
 
 def _readable_manifests(folder: Path) -> list[Manifest]:
@@ -209,64 +208,57 @@ def _verified_runs(folder: Path, planned: PlannedRuns, manifests: Sequence[Manif
     raise KlreproError(f"Its study fails verification: {faults[0]}")
 
 
-def _read_further_rows(
-    folder: Path, runs: Sequence[RunResult], rules: BenchmarkRules, confidence: float
-) -> _FurtherRows:
-    """Keeps the evaluations that asked all the problems, since others do not compare."""
-
-    def read(kind: str | None) -> list[dict[str, Any]]:
-        rows = read_further(kind, folder, runs, confidence) if kind else []
-        return [row for row in rows if row["n"] == rules.recipe.data.test]
-
-    return _FurtherRows(read(SAMPLED), read(rules.recipe.transfer_task))
-
-
-def _admitted(
-    study: EnteredStudy, runs: Sequence[RunResult], further: _FurtherRows, rules: BenchmarkRules, confidence: float
-) -> AdmittedArm:
+def _admitted(study: EnteredStudy, runs: Sequence[RunResult], rules: BenchmarkRules, confidence: float) -> AdmittedArm:
     first = runs[0]
-    problems = rules.recipe.data.test
-    by_seed = [run.test[-1].share("strict") for run in runs]
-    evaluated = [(run.arm, run.manifest.seed, run.manifest.epochs) for run in runs]
-    trained = _scores(fmean(by_seed), accuracy_interval(by_seed, problems, confidence), further, evaluated, rules)
-    start = first.test[0]
-    start_interval = wilson_interval(start.strict.sum(), problems, confidence)
-    untrained = _scores(start.share("strict"), start_interval, further, [(None, None, 0)], rules)
+    folder = first.record.study_folder
+    exports = []
+    for run in runs:
+        name = export_name(run.manifest.arm, run.manifest.seed)
+        exports.append(_EvaluatedModel(folder, name, run.manifest.run_id, run.manifest.epochs, run.test[-1]))
+    start = _EvaluatedModel(folder, START, first.manifest.start_id, 0, first.test[0])
     obstacles = [_why_it_cannot_repeat(run.manifest.recipe) for run in runs]
     return AdmittedArm(
         study=study,
         arm=first.manifest.arm,
         label=first.manifest.recipe.label,
         final=ArmScores.at_the_end(study.name_of(first.manifest.arm), runs),
-        trained=trained,
-        untrained=untrained,
+        trained=_mean_scores(exports, rules, confidence),
+        untrained=_mean_scores([start], rules, confidence),
         minutes=median(run.history.seconds for run in runs) / 60,
         machines=list(dict.fromkeys(_describe_machine(hardware) for hardware in _hardware_of(runs))),
         cannot_repeat=next(filter(None, obstacles), None),
     )
 
 
-def _scores(
-    score: float,
-    interval: Interval,
-    further: _FurtherRows,
-    evaluated: Sequence[tuple[str | None, int | None, int]],
-    rules: BenchmarkRules,
-) -> BenchmarkScores:
-    """Adds the further scores. `evaluated` has each model's arm, seed and epoch, as `read_further` gives them."""
-
-    def own(rows: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
-        return [row for row in rows if (row["arm"], row["seed"], row["epoch"]) in evaluated]
-
-    k = str(rules.recipe.running.samples)
-    passes = [row["pass_at"][k] for row in own(further.sampled) if k in row.get("pass_at", {})]
-    transfers = [row["strict"] for row in own(further.transfer)]
+def _mean_scores(models: Sequence[_EvaluatedModel], rules: BenchmarkRules, confidence: float) -> BenchmarkScores:
+    recipe = rules.recipe
+    by_seed = [model.test.share("strict") for model in models]
     return BenchmarkScores(
-        score=score,
-        interval=interval,
-        pass_at_k=fmean(passes) if len(passes) == len(evaluated) else None,
-        transfer=fmean(transfers) if len(transfers) == len(evaluated) else None,
+        score=fmean(by_seed),
+        interval=accuracy_interval(by_seed, recipe.data.test, confidence),
+        pass_at_k=_mean_pass_at(recipe.running.samples, SAMPLED, models),
+        transfer=_mean_pass_at(1, recipe.transfer_task, models) if recipe.transfer_task else None,
     )
+
+
+def _mean_pass_at(k: int, kind: str, models: Sequence[_EvaluatedModel]) -> float | None:
+    """Gives pass@k on a further evaluation, or None if a model lacks it. With one answer a problem, it is the score.
+
+    `read_further` also reads every answer leniently, which would double the command's time.
+    """
+    shares = []
+    for model in models:
+        stored = StoredEvaluation(model.study_folder, further_name(kind, model.name))
+        if not stored.is_of(model.id):
+            return None
+        note = stored.read_note()
+        if note.epoch != model.epoch or note.problems or not 1 <= k <= note.samples:
+            return None
+        flags_by_problem = defaultdict(list)
+        for answer in stored.read_answers():
+            flags_by_problem[answer.id].append(strict_share([answer], SCORER_VERSION) == 1)
+        shares.append(pass_at(list(flags_by_problem.values()))[str(k)])
+    return fmean(shares)
 
 
 def _hardware_of(runs: Sequence[RunResult]) -> Iterator[UsedHardware]:

@@ -1,5 +1,6 @@
 """Ranks the entries, and words the table. An entry is above another only where a paired test tells them apart."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from itertools import combinations
@@ -164,22 +165,23 @@ def _table(board: Leaderboard) -> str:
     machines = _machines_of(board)
     rows = []
     for entry in board.entries:
-        time = f"{entry.minutes:.1f} min"
+        minutes = f"{entry.minutes:.1f}"
         if len(machines) > 1:
-            time += "".join(f" [{machines.index(machine) + 1}]" for machine in entry.machines)
+            minutes += "".join(f" [{machines.index(machine) + 1}]" for machine in entry.machines)
+        name = f"{entry.name} (yours)" if entry.yours else entry.name
         rows.append(
             {
                 "Place": _places(entry),
-                "Entry": f"{entry.name} (yours)" if entry.yours else entry.name,
+                "Entry": f"{name}\n  {entry.label}" if entry.label else name,
                 "Score": percent(entry.score, entry.interval),
-                "Also": ", ".join(_further_scores(entry, board.benchmark)),
-                "A run": time,
-                "Replicates": "roughly" if entry.cannot_repeat else "to the bit",
-                "Label": entry.label or "",
+                **_further_scores(entry, board.benchmark),
+                "Minutes": minutes,
             }
         )
-    header = [name for name in rows[0] if any(row[name] for row in rows)]
-    return table(header, [[row[name] for name in header] for row in rows])
+    columns = ["Place", "Entry", "Score", f"pass@{board.benchmark.k}", "transfer", "Minutes"]
+    header = [column for column in columns if any(column in row for row in rows)]
+    cells = [[row.get(column, "-") for column in header] for row in rows]
+    return table(header, cells if sys.stdout.isatty() else [header, *cells])  # bare numbers need it in a pipe too
 
 
 def _places(entry: RankedEntry) -> str:
@@ -187,13 +189,10 @@ def _places(entry: RankedEntry) -> str:
     return str(best) if best == worst else f"{best}-{worst}"
 
 
-def _further_scores(scores: BenchmarkScores, facts: BenchmarkFacts) -> list[str]:
-    further = []
-    if scores.pass_at_k is not None:
-        further.append(f"pass@{facts.k} {percent(scores.pass_at_k)}")
-    if scores.transfer is not None:
-        further.append(f"transfer {percent(scores.transfer)}")
-    return further
+def _further_scores(scores: BenchmarkScores, facts: BenchmarkFacts) -> dict[str, str]:
+    """Words those that were recorded, by their names."""
+    further = {f"pass@{facts.k}": scores.pass_at_k, "transfer": scores.transfer}
+    return {name: percent(share) for name, share in further.items() if share is not None}
 
 
 def _machines_of(board: Leaderboard) -> list[str]:
@@ -203,16 +202,20 @@ def _machines_of(board: Leaderboard) -> list[str]:
 def _how_to_read(board: Leaderboard) -> str:
     lines = []
     if board.untrained:
-        score = percent(board.untrained.score, board.untrained.interval)
-        lines.append(f"Untrained: {', '.join([score, *_further_scores(board.untrained, board.benchmark)])}.")
+        scores = [percent(board.untrained.score, board.untrained.interval)]
+        scores += [f"{name} {share}" for name, share in _further_scores(board.untrained, board.benchmark).items()]
+        lines.append(f"Untrained: {', '.join(scores)}.")
     if board.benchmark.transfer_task and any(entry.transfer is not None for entry in board.entries):
         lines.append(f"Transfer is the score on {TASKS[board.benchmark.transfer_task].title}, which no run trained on.")
     machines = [paragraph(machine) for machine in _machines_of(board)]
     if len(machines) == 1:
-        lines.append(f"Times are medians, on {machines[0]}.")
+        lines.append(f"Minutes are the median run's, on {machines[0]}.")
     else:
         numbered = "; ".join(f"[{number}] {machine}" for number, machine in enumerate(machines, 1))
-        lines.append(f"Times are medians, and compare only on one machine: {numbered}.")
+        lines.append(f"Minutes are the median run's, and compare only on one machine: {numbered}.")
+    repeating = [entry.name for entry in board.entries if not entry.cannot_repeat]
+    which = "every entry" if len(repeating) == len(board.entries) else listed(repeating) or "no entry"
+    lines.append(f"On other processors, `klrepro replicate` repeats {which} to the bit.")
     if board.comparisons:
         lines += ["", *_what_is_apart(board)]
     return "\n".join(lines)
