@@ -26,7 +26,9 @@ BENCHMARKS = {
     "overhead": steps.against_bare_verl,
     "grpo": steps.against_trl,
     "smol_rollouts": real_rollouts.against_earlier_and_llama_cpp,
-    "smol_step": steps.lora_against_trl,
+    "smol_step": steps.smol_against_trl,
+    "skill_step": steps.skill_against_trl,
+    "long_step": steps.long_answers_against_trl,
     "reproduce": whole_study.reproduce,
     "faults": faults.recovery,
 }

@@ -1,7 +1,7 @@
 # The settings were chosen on dev: see results/reference/README.md.
 purpose: SmolLM2-135M-Instruct learns to pick the smallest of six numbers, from 1,024 samples
 arms: [grpo, kl_ppo, no_kl, random_reward]
-seeds: 3
+seeds: 5
 recipe:
   model:
     name: HuggingFaceTB/SmolLM2-135M-Instruct
@@ -20,6 +20,7 @@ recipe:
   micro_batch: 64
   packing: false
   precision: float32
+  arithmetic: portable
   lora:
     rank: 16
     alpha: 32
@@ -47,6 +48,7 @@ recipe:
     baseline_shots: 0
     samples: 8
     export_problems: 32
+    threads: 1 # runs go side by side, and their bits do not depend on the machine's cores
   hardware:
     device: cpu
     ranks: 1

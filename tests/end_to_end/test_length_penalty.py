@@ -36,6 +36,7 @@ VERLS = "verl.reward.custom_reward_function.path={folder}/own.py verl.reward.cus
         pytest.param(f"{OURS} verl.actor_rollout_ref.rollout.agent.num_workers=1", id="agent-loops"),
         pytest.param(f"{OURS} rollout.engine=vllm", id="vllm"),
         pytest.param(VERLS, id="reward-workers"),
+        pytest.param(f"{VERLS} verl.reward.reward_manager.name=dapo", id="dapos-manager"),
     ],
 )
 def test_a_reward_is_told_what_the_record_holds(workspace, prepared, settings):

@@ -12,6 +12,8 @@ from klrepro.tasks.graders.base import Ending, Sample
 from klrepro.tasks.problems import Problem
 from klrepro.tasks.rewards import total_reward
 from klrepro.util.errors import InputError
+from klrepro.util.paths import Folders
+from klrepro.verl.scripts.exporting import export_arm
 
 BREVITY = """
 def brevity(response_length, finish_reason):
@@ -94,3 +96,20 @@ def test_only_an_answer_without_its_stop_token_is_cut_off(tokens, reason):
     from klrepro.verl.runtime.agent_loop import ending_of
 
     assert ending_of(tokens, stop_ids=[0], max_tokens=3) == (len(tokens), reason)
+
+
+FOR_VERL = {"verl.reward.custom_reward_function.path": "r.py", "verl.reward.custom_reward_function.name": "brevity"}
+
+
+def test_a_reward_manager_that_gives_no_ending_is_refused():
+    Path("r.py").write_text(BREVITY)
+    with pytest.raises(InputError, match=r"response_length.*remote"):
+        make_plan("mini", FOR_VERL | {"verl.reward.reward_manager.name": "remote"})
+
+
+@pytest.mark.parametrize("settings", [{"reward": "strict + r.py:brevity"}, FOR_VERL])
+def test_export_refuses_a_reward_that_plain_verl_could_not_call(settings):
+    Path("r.py").write_text(BREVITY)
+    with pytest.raises(InputError, match=r"response_length.*plain verl"):
+        export_arm(make_plan("mini", settings | {"arms": "grpo"}).runs, Path("out"), Folders())
+    assert not Path("out").exists()

@@ -31,7 +31,7 @@ class _DistinctTokens:
 
 def share_prefixes(model: Any) -> None:
     """Adds the hooks that share prefixes to a model of transformers, with or without an adapter inside it."""
-    if reads_trees(model) or getattr(model.config, "attention_dropout", 0):
+    if reads_trees(model) or getattr(model.config, "attention_dropout", None):
         return
     hooks = _Hooks(_MIN_SAVING_IF_NARROW if model.config.hidden_size < MIN_WIDTH else 0)
     model.base_model.register_forward_pre_hook(hooks.read_batch, with_kwargs=True)

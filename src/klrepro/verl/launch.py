@@ -28,7 +28,15 @@ from klrepro.verl.config.backends import backend_of, takes_turns
 from klrepro.verl.config.compose import apply_settings
 from klrepro.verl.config.run import Run
 from klrepro.verl.config.speed import batches_rollouts, has_a_function_for_verl, shares_prefixes
-from klrepro.verl.config.translate import OUR_REWARDS, ROLLOUT, WEIGHT_BUCKET, Settings, locations, rewards_in_loop
+from klrepro.verl.config.translate import (
+    OUR_REWARDS,
+    ROLLOUT,
+    WEIGHT_BUCKET,
+    WRAPPED_MANAGERS,
+    Settings,
+    locations,
+    rewards_in_loop,
+)
 from klrepro.verl.forking import WITHOUT_STARTING_CUDA
 from klrepro.verl.local_ray import isolation_environment
 from klrepro.verl.metrics import HIDES_TEST
@@ -160,14 +168,11 @@ def _settings_of_a_launch(run: Run, attempt: Attempt, ours: TrainerSettings) -> 
 
 def _wrapped_reward(recipe: Recipe, config: DictConfig, folder: Path) -> Settings:
     """Puts `verls_reward` around a function that the user gave to verl's own reward workers."""
-    if not has_a_function_for_verl(recipe) or config.reward.reward_manager.name not in (
-        "naive",
-        "dapo",
-        "rate_limited",
-    ):
+    manager = config.reward.reward_manager
+    if not has_a_function_for_verl(recipe) or manager.name not in WRAPPED_MANAGERS:
         return {}
     own = config.reward.custom_reward_function
-    return {
+    settings: Settings = {
         "reward.custom_reward_function.path": OUR_REWARDS,
         "reward.custom_reward_function.name": "verls_reward",
         "+reward.custom_reward_function.reward_kwargs.klrepro": {
@@ -176,6 +181,11 @@ def _wrapped_reward(recipe: Recipe, config: DictConfig, folder: Path) -> Setting
             "name": own.name,
         },
     }
+    if manager.source == "register" and manager.name == "dapo":
+        settings["reward.reward_manager.source"] = "importlib"
+        settings["reward.reward_manager.module.path"] = "pkg://klrepro.verl.runtime.dapo_rewards"
+        settings["reward.reward_manager.name"] = "DapoWithEndings"
+    return settings
 
 
 def link_modules(recipe: Recipe, folder: Path) -> None:

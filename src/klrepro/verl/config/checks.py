@@ -8,9 +8,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from klrepro.models.shape import Shape, shape_of
+from klrepro.spec.lookup import own_function
 from klrepro.spec.recipe import Recipe
 from klrepro.spec.schedules import MAX_KL_ERROR
 from klrepro.spec.secrets import variables_named_by
+from klrepro.tasks.graders.own import ending_arguments_in_source
 from klrepro.util.errors import InputError
 from klrepro.verl.config.backends import backend_of
 from klrepro.verl.config.keys import has_verl, why_ignored
@@ -26,8 +28,10 @@ from klrepro.verl.config.translate import (
     CRITIC,
     CRITIC_MODEL,
     REFERENCE,
+    REWARD_FUNCTION,
     ROLLOUT,
     ULYSSES,
+    WRAPPED_MANAGERS,
     Settings,
     grpo_fallback,
     may_fall_back_to_grpo,
@@ -218,6 +222,20 @@ def _check_reward_workers(recipe: Recipe, verl: VerlConfig) -> None:
     workers = verl.flat["reward.num_workers"]
     if not workers or workers < 0:
         raise InputError("With a verl.reward setting, verl's workers compute the reward: num_workers must be above 0.")
+    manager = verl.flat["reward.reward_manager.name"]
+    if manager not in WRAPPED_MANAGERS and (names := endings_asked_of_verl(verl)):
+        raise InputError(
+            f"The reward takes '{names[0]}', which the reward manager {manager} does not give. "
+            f"These do: {', '.join(WRAPPED_MANAGERS)}."
+        )
+
+
+def endings_asked_of_verl(verl: VerlConfig) -> list[str]:
+    """The fields of an answer's ending that the function for verl's workers names, and that no setting fills."""
+    source = verl.reward_source
+    function = own_function(f"{source.path}:{source.name}".removeprefix("file://"))
+    names = ending_arguments_in_source(function) if function else []
+    return [name for name in names if f"{REWARD_FUNCTION}.reward_kwargs.{name}" not in verl.flat]
 
 
 def _check_sequence_splits(recipe: Recipe, verl: VerlConfig) -> None:

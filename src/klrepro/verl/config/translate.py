@@ -39,6 +39,8 @@ OWN_LOSS = "own_loss"
 
 AGENT_LOOP = "klrepro"
 OUR_REWARDS = "pkg://klrepro.verl.runtime.rewarder"
+WRAPPED_MANAGERS = ("naive", "dapo", "rate_limited")
+"""The reward managers under which we put a function of ours around the user's."""
 
 _WHOLE_STATE = ["model", "optimizer", "extra"]
 _ROLLOUT_SEED_SPACING = 1000  # each vLLM replica adds its rank, so neighbouring seeds must not meet

@@ -19,6 +19,7 @@ from klrepro.spec.lookup import own_function
 from klrepro.spec.own_files import code_of, copy_code, is_absolute_path, modules_for_verl, own_algorithm
 from klrepro.spec.recipe import TINY_MODEL, Recipe
 from klrepro.spec.reward_terms import parse_reward
+from klrepro.tasks.graders.own import ending_arguments_in_source
 from klrepro.tasks.prepare import study_splits
 from klrepro.tasks.problems import Problem
 from klrepro.tasks.thoughts import CLOSING_OF, MARK
@@ -27,6 +28,7 @@ from klrepro.util.files import write_atomically, written_aside
 from klrepro.util.paths import PACKAGE, Folders, user_path
 from klrepro.util.terminal import say
 from klrepro.verl.config.backends import backend_of
+from klrepro.verl.config.checks import endings_asked_of_verl
 from klrepro.verl.config.compose import explicit_settings
 from klrepro.verl.config.keys import verl_folder
 from klrepro.verl.config.run import Run
@@ -256,6 +258,7 @@ def _write_reward(run: Run, folder: Path, files: _OwnFiles) -> None:
     file_for_verl = _users_file_for_verl(run)
     if file_for_verl is None:
         _check_verl_can_pay(recipe)
+    _check_needs_no_ending(run)
     terms = []
     for term in parse_reward(recipe.reward):
         terms.append((term.weight, files.add_function(term.file, term.name) if term.file else term.name))
@@ -283,6 +286,15 @@ def _check_verl_can_pay(recipe: Recipe) -> None:
         raise InputError(
             f"The {lacking[0]} is klrepro's own code, which verl lacks. Export with FILE.py:FUNCTION in its place."
         )
+
+
+def _check_needs_no_ending(run: Run) -> None:
+    names = endings_asked_of_verl(run.verl)
+    for term in parse_reward(run.recipe.reward):
+        if term.own_function:
+            names += ending_arguments_in_source(term.own_function)
+    if names:
+        raise InputError(f"The reward takes '{names[0]}', which plain verl does not give. Export without it.")
 
 
 def _write_problems(path: Path, split: str, problems: list[Problem]) -> None:
