@@ -10,15 +10,17 @@ from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
 
+import numpy as np
+from safetensors.numpy import load_file
+
 from benchmarks.measuring import REPEATS, Figure, listed, run_python
 from klrepro.record.store import RunRecord
 from klrepro.util.files import read_json
 
 _EPOCH = 4  # steps
 _STAGES = ("gen", "old_log_prob", "ref", "update_actor")
-_VERLS_PASSES = {"running.shared_prefixes": False, "arithmetic": "native", "micro_batch": 32}
-# The last two are measured after the first of the step's updates, so they depend on all of it.
-_OF_AN_UPDATE = ("actor/entropy", "actor/grad_norm", "actor/ppo_kl")
+# Small passes are the faster ones when every token of every sequence is computed.
+_PADDED_PASSES = {"running.shared_prefixes": False, "arithmetic": "native", "micro_batch": 16}
 
 
 class _Step(NamedTuple):
@@ -42,21 +44,24 @@ def against_trl(gsm8k: Path) -> Iterator[Figure]:
 def smol_against_trl(gsm8k: Path) -> Iterator[Figure]:
     """The first step of `smol`'s GRPO, cut to a quarter."""
     settings = {"batch_size": 2, "actor.mini_batch": 2, "data.train": 2}
-    figure, _ = _first_step_against_trl("smol", settings, gsm8k, "a GRPO step of 8 samples with LoRA against TRL", 1)
-    yield figure
+    ours, theirs = (_run_side(side, "smol", settings, gsm8k) for side in ("klrepro", "trl"))
+    yield _first_steps_compared(ours, theirs, "a GRPO step of 8 samples with LoRA against TRL", 1)
 
 
 def skill_against_trl(gsm8k: Path) -> Iterator[Figure]:
     """The first step of `skill`'s GRPO, as the study has it but on every core. It also checks that step's update."""
     settings = {"data.train": 16, "running.threads": None}
-    figure, ours = _first_step_against_trl("skill", settings, gsm8k, "a step of skill against TRL", 0.1)
-    yield figure
-    plain = _first_step(_run_side("klrepro", "skill", settings | _VERLS_PASSES, gsm8k))
-    differences = {name: abs(ours[name] / plain[name] - 1) for name in _OF_AN_UPDATE}
-    detail = " ".join(f"{name}: {ours[name]:.7g} against {plain[name]:.7g}." for name in _OF_AN_UPDATE)
-    detail += f" That step took {plain['timing_s/step']:.1f} s."
-    name = "its update against that of verl's padded passes"
-    yield Figure(name, 1e6 * max(differences.values()), "millionths apart", at_most=1000, detail=detail)
+    ours = _run_side("klrepro", "skill", settings, gsm8k)
+    theirs = _run_side("trl", "skill", settings | _PADDED_PASSES, gsm8k)
+    yield _first_steps_compared(ours, theirs, "a step of skill against TRL", 0.1)
+
+    padded = _run_side("klrepro", "skill", settings | _PADDED_PASSES, gsm8k)
+    apart = np.linalg.norm(_update_in(ours) - _update_in(padded)) / np.linalg.norm(_update_in(padded))
+    norms = " against ".join(f"{_first_step(side)['actor/grad_norm']:.7g}" for side in (ours, padded))
+    detail = f"The gradients' norm: {norms}. The padded step took {_first_step(padded)['timing_s/step']:.1f} s."
+    yield Figure(
+        "its update against verl's padded passes", float(apart), "of its norm apart", at_most=0.01, detail=detail
+    )
 
 
 def long_answers_against_trl(gsm8k: Path) -> Iterator[Figure]:
@@ -64,16 +69,13 @@ def long_answers_against_trl(gsm8k: Path) -> Iterator[Figure]:
     settings: dict[str, object] = {"data.name": "gsm8k", "data.shots": 0, "data.prompt": "verl", "data.system": None}
     settings |= {"data.max_prompt_tokens": 256, "rollout.max_response_tokens": 256, "running.threads": None}
     settings |= {"data.train": 4, "batch_size": 4, "actor.mini_batch": 4, "micro_batch": 8}
-    figure, _ = _first_step_against_trl("skill", settings, gsm8k, "a step of 32 long answers against TRL", 0.5)
-    yield figure
+    ours, theirs = (_run_side(side, "skill", settings, gsm8k) for side in ("klrepro", "trl"))
+    yield _first_steps_compared(ours, theirs, "a step of 32 long answers against TRL", 0.5)
 
 
-def _first_step_against_trl(
-    study: str, settings: Mapping[str, object], gsm8k: Path, name: str, limit: float
-) -> tuple[Figure, Mapping[str, float]]:
-    """Also returns our step's metrics. TRL takes minutes, so there is no warm-up and no repeat."""
-    ours = _first_step(_run_side("klrepro", study, settings, gsm8k))
-    theirs = _run_side("trl", study, settings, gsm8k)
+def _first_steps_compared(our_folder: Path, theirs: Path, name: str, limit: float) -> Figure:
+    """TRL takes minutes, so there is no warm-up and no repeat."""
+    ours = _first_step(our_folder)
     began, ended = (json.loads(line)[0] for line in (theirs / "times.txt").read_text().splitlines())
     their_length = read_json(theirs / "last_log.json")["completions/mean_length"]
     stages = ", ".join(f"{stage} {ours[f'timing_s/{stage}']:.1f}" for stage in _STAGES)
@@ -81,7 +83,7 @@ def _first_step_against_trl(
         f"Seconds: {ours['timing_s/step']:.1f} ({stages}) against {ended - began:.1f}. "
         f"Tokens an answer: {ours['response_length/mean']:.0f} against {their_length:.0f}."
     )
-    return Figure(name, ours["timing_s/step"] / (ended - began), "times the time", at_most=limit, detail=detail), ours
+    return Figure(name, ours["timing_s/step"] / (ended - began), "times the time", at_most=limit, detail=detail)
 
 
 def _run_side(side: str, study: str, settings: Mapping[str, object], gsm8k: Path) -> Path:
@@ -95,6 +97,12 @@ def _first_step(folder: Path) -> Mapping[str, float]:
     (record,) = folder.glob("results/*/grpo/seed-1001")
     (step,) = RunRecord(record).steps()
     return step.metrics
+
+
+def _update_in(folder: Path) -> np.ndarray:
+    """The factors of the exported adapter that began at 0."""
+    (adapter,) = folder.glob("scratch/*/grpo/seed-1001/*/export/*/adapter_model.safetensors")
+    return np.concatenate([weight.ravel() for name, weight in sorted(load_file(adapter).items()) if ".lora_B" in name])
 
 
 def _mean_step(side: str, settings: dict[str, object]) -> _Step:

@@ -89,6 +89,7 @@ def test_replicate_trains_a_run_again_and_leaves_the_results_alone(space):
         ("estimators", "k3_in_loss"),
         ("overlap", "overlap_0.8"),
         ("collapse", "no_kl_lr_x4"),
+        ("skill", "kl_ppo"),
     ],
 )
 def test_a_run_of_each_reference_study_replicates(space, study, arm):
@@ -118,3 +119,13 @@ def test_the_starting_models_first_steps_are_the_same_there_only_if_portable(tmp
         subprocess.run(command, env=environment, check=True)
         weights.append(digest_of_file(tmp_path / "model.safetensors"))
     assert (weights[0] == weights[1]) == is_same
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(("arithmetic", "is_same"), [("portable", True), ("native", False)])
+def test_a_wide_models_samples_and_update_are_the_same_there_only_if_portable(tmp_path, arithmetic, is_same):
+    environment = os.environ | variables_for(arithmetic) | thread_limits(1)
+    command = [sys.executable, PROBES / "wide_update.py", tmp_path]
+    here = subprocess.check_output(command, env=environment)
+    there = subprocess.check_output(["qemu-x86_64", "-cpu", OTHER_MAKE, *command], env=environment)
+    assert (here == there) == is_same

@@ -8,10 +8,11 @@ import torch
 from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
 from transformers import AutoModelForCausalLM, Qwen2Config, Qwen2ForCausalLM
 
-from klrepro.cpu.engines import map_frozen_weights
+from klrepro.cpu.frozen_layers import map_frozen_weights
 from klrepro.models.decoding import Sampling, decode
 from klrepro.models.frozen import PrearrangedLinear, load_adapter_weights, load_frozen
-from klrepro.models.shared_prefixes import MIN_WIDTH, share_prefixes
+from klrepro.models.shape import MIN_WIDTH
+from klrepro.models.shared_prefixes import share_prefixes
 
 SEQUENCES = [[1, 2, 3, 4, 5, 6], [1, 2, 3, 7], [1, 2, 3, 7, 5], [8, 2, 3]]
 DISTINCT = 6 + 1 + 1 + 3
@@ -50,9 +51,9 @@ def logits_and_gradients(model, inputs):
     return logits, torch.cat([each.grad.flatten() for each in model.parameters() if each.requires_grad])
 
 
-def tuned(folder):
+def tuned(folder, in_float32=True):
     model = with_adapter(folder).train()
-    map_frozen_weights(model.get_base_model(), folder)
+    map_frozen_weights(model.get_base_model(), folder, in_float32=in_float32, with_output_layer=True)
     share_prefixes(model.get_base_model())
     return model
 
@@ -77,7 +78,7 @@ def test_a_training_pass_computes_each_distinct_token_once_and_gives_the_same_gr
 def test_in_bfloat16_it_differs_only_by_rounding(folder):
     exact = logits_and_gradients(with_adapter(folder), batch("right"))
     with torch.autocast("cpu", torch.bfloat16):
-        rounded = logits_and_gradients(tuned(folder), batch("right"))
+        rounded = logits_and_gradients(tuned(folder, in_float32=False), batch("right"))
     for ours, theirs in zip(rounded, exact, strict=True):
         assert 1e-4 < (ours - theirs).norm() / theirs.norm() < 0.1
 

@@ -15,10 +15,10 @@ from safetensors.torch import load_file
 
 from klrepro.machine.arithmetic import is_portable_process
 from klrepro.models.frozen import Float16Product, fits_float16, fuse_adapters
-from klrepro.models.shape import weight_files
-from klrepro.models.token_tree import MIN_WIDTH
+from klrepro.models.shape import MIN_WIDTH, weight_files
 
 _MAX_PREARRANGED_WEIGHTS = 500_000_000  # each takes 4 bytes, for the forward and the backward pass
+_EMBEDDING = "model.embed_tokens.weight"
 
 _Linear = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
@@ -31,18 +31,20 @@ class _Products(NamedTuple):
 
 
 def map_frozen_weights(model: Any, folder: Path, *, in_float32: bool, with_output_layer: bool) -> None:
-    """Replaces the model's frozen linear layers. One that the files name otherwise stays as it is."""
+    """Replaces the model's frozen layers. One that the files name otherwise stays as it is."""
     stored = {name: weight for path in weight_files(folder) for name, weight in load_file(path).items()}
     is_wide = model.config.hidden_size >= MIN_WIDTH
     is_small = sum(weight.numel() for weight in stored.values()) <= _MAX_PREARRANGED_WEIGHTS
     linear = torch.nn.functional.linear if is_wide and is_portable_process() else _fastest_linear
     if is_wide:
         fuse_adapters(model)
+    if is_wide and with_output_layer and _EMBEDDING in stored and type(model.model.embed_tokens) is torch.nn.Embedding:
+        model.model.embed_tokens = _FrozenEmbedding(stored[_EMBEDDING], torch.float32 if in_float32 else torch.bfloat16)
     for name, layer in list(model.named_modules()):
         if name.endswith(".base_layer"):
             weight = stored.get(name.removesuffix("base_layer") + "weight")
         elif name == "lm_head" and is_wide and with_output_layer:
-            weight = stored.get("model.embed_tokens.weight" if model.config.tie_word_embeddings else "lm_head.weight")
+            weight = stored.get(_EMBEDDING if model.config.tie_word_embeddings else "lm_head.weight")
         else:
             continue
         if type(layer) is not torch.nn.Linear or weight is None or weight.shape != layer.weight.shape:
@@ -66,6 +68,16 @@ class FrozenLinear(torch.nn.Module):
             rows = rows.to(torch.get_autocast_dtype("cpu"))
         product = _FrozenProduct.apply(rows, self._products)
         return product if self.bias is None else product + self.bias
+
+
+class _FrozenEmbedding(torch.nn.Module):
+    def __init__(self, weight: torch.Tensor, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.weight = weight
+        self._dtype = dtype
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        return self.weight[tokens].to(self._dtype).requires_grad_(torch.is_grad_enabled())  # as verl has it
 
 
 class _FrozenProduct(torch.autograd.Function):

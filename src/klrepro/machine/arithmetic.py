@@ -32,7 +32,9 @@ def arithmetic_of(recipe: Recipe) -> Arithmetic:
     if recipe.arithmetic == "portable" and recipe.hardware.device != "cpu":
         raise InputError("arithmetic=portable is for runs on the CPU. Set arithmetic=auto.")
     if recipe.arithmetic == "portable" and not has_avx2():
-        raise InputError("arithmetic=portable needs an x86-64 processor with AVX2, and this one has none.")
+        raise InputError(
+            "arithmetic=portable needs an x86-64 processor with AVX2, and this one has none. Set arithmetic=native."
+        )
     return recipe.arithmetic
 
 

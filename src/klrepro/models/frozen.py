@@ -14,8 +14,9 @@ from transformers import AutoModelForCausalLM
 from klrepro.machine.arithmetic import is_portable_process
 from klrepro.machine.processes import release_free_memory
 from klrepro.models.decoding import GROUPED_ATTENTION
+from klrepro.models.shape import MIN_WIDTH
 from klrepro.models.shared_prefixes import share_prefixes
-from klrepro.models.token_tree import MIN_WIDTH, allow_trees
+from klrepro.models.token_tree import allow_trees
 
 _USUAL_ROWS = 32
 
@@ -69,7 +70,8 @@ class _FusedAdapter:
         # The copy comes first. Straight after one of FBGEMM's products, MKL's portable ones take four times as long.
         total = result.flatten(0, -2).clone()
         narrow = layer.lora_A[active_adapter].weight @ rows.T
-        total.addmm_(narrow.T, layer.lora_B[active_adapter].weight.T, alpha=layer.scaling[active_adapter])
+        widening = layer.lora_B[active_adapter].weight
+        total.addmm_(narrow.T.to(total.dtype), widening.T.to(total.dtype), alpha=layer.scaling[active_adapter])
         return total.view_as(result)
 
 

@@ -13,6 +13,8 @@ from klrepro.spec.recipe import TINY_MODEL, Model
 from klrepro.util.errors import InputError, brief
 from klrepro.util.files import JsonObject, read_json
 
+MIN_WIDTH = 256
+"""In a narrower model, moving tokens about costs as much as a good part of the products."""
 _SINGLE_FILE = "model.safetensors"
 _INDEX_FILE = "model.safetensors.index.json"
 _MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit

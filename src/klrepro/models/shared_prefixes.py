@@ -12,7 +12,8 @@ from typing import Any
 
 import torch
 
-from klrepro.models.token_tree import MIN_WIDTH, reads_trees
+from klrepro.models.shape import MIN_WIDTH
+from klrepro.models.token_tree import reads_trees
 
 _MIN_SAVING_IF_NARROW = 0.2
 _TOKEN_WISE_NAMES = ("q_proj", "k_proj", "v_proj", "o_proj", "lm_head")

@@ -14,8 +14,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-MIN_WIDTH = 256
-"""In a narrower model, moving tokens about costs as much as a good part of the products."""
+from klrepro.models.shape import MIN_WIDTH
 
 _TREE_ATTENTION = "klrepro_tree"
 # In these, tokens meet only in plain causal attention, and know their place only from their position ids.

@@ -95,10 +95,10 @@ def load_packaged_study(name: str) -> StudyFile:
 
 def load_recipe(study: StudySpec, arm: str, settings: Mapping[str, Any], left_out: Collection[str] = ()) -> Recipe:
     """Builds an arm's recipe. `left_out` are keys that no layer may set, without their +."""
-    if study.variants and arm not in study.variants:
+    folder = study.folder if isinstance(study, StudyFile) else Path()
+    if study.variants and arm not in study.variants and not _own_arms(arm, folder):
         raise InputError(unknown_name("arm", arm, study.variants))
     variant = study.variants.get(arm, Variant(arm=arm))
-    folder = study.folder if isinstance(study, StudyFile) else Path()
     arm_file = _find_arm(_name_of_arm(variant.arm, folder, folder), folder)
     users = {key: value for key, value in settings.items() if key not in _STUDY_KEYS}
     swept = dict(flatten(users)).keys() & dict(flatten(variant.recipe)).keys()

@@ -132,7 +132,7 @@ class Model(_Section):
 
 class Data(_Section):
     name: Annotated[str, Field(pattern=NAME)]
-    """gsm8k, mbpp or generated. With a source it is yours to choose, and by default the file's."""
+    """gsm8k, mbpp, smallest or generated. With a source it is yours to choose, and by default the file's."""
     train: Count
     """How many training problems to use, from the start of the split."""
     dev: Count
@@ -277,7 +277,7 @@ class Running(_Section):
     samples: Annotated[int, Field(ge=0, le=1024)]
     """Answers to each test problem at temperature 1, before and after training, for pass@k. 0 leaves that out."""
     transfer: bool | TransferTask
-    """A second test set, of which as many problems as data.test are asked. true is SVAMP, in a study on GSM8K."""
+    """A second test set, of which as many problems as data.test are asked. true is the task's usual one."""
     export_problems: Count | None
     """How many test problems, from the first, each export answers again. null is all."""
     hide_test: bool
@@ -295,7 +295,7 @@ class Running(_Section):
     gradient_checkpointing: Literal[True, False, "auto"]
     """Compute activations again in the backward pass, in place of keeping them. 'auto' does on GPUs."""
     shared_prefixes: Literal[True, False, "auto"]
-    """Give the linear layers a prompt's tokens once for all its samples in a pass. 'auto' does on the CPU."""
+    """Compute the tokens with which sequences begin once for all of them in a pass. 'auto' does on the CPU."""
     concurrent_answers: Count | None
     """How many answers a rollout replica generates at a time. null is verl's max_num_seqs."""
     vllm_runner: Literal["auto", "v2"]
@@ -408,7 +408,8 @@ class Recipe(_Section):
     def transfer_task(self) -> str | None:
         if isinstance(self.running.transfer, str):
             return self.running.transfer
-        return usual_transfer_task(self.data.name) if self.running.transfer else None
+        is_packaged = not self.data.source  # a user's file may have the name of a packaged task
+        return usual_transfer_task(self.data.name) if self.running.transfer and is_packaged else None
 
     @property
     def critic_ranks(self) -> int:

@@ -179,7 +179,7 @@ def compare_records(stored: RunRecord, new: RunRecord) -> Replication:
         arm=manifest.arm,
         seed=manifest.seed,
         identical=difference is None,
-        cannot_repeat=_why_it_cannot_repeat(recipe),
+        cannot_repeat=why_it_cannot_repeat(recipe),
         steps=len(old.figures),
         answers=old.answer_count,
         first_difference=difference,
@@ -221,7 +221,7 @@ def _verdict_lines(replication: Replication) -> list[str]:
     ]
 
 
-def _why_it_cannot_repeat(recipe: Recipe) -> str | None:
+def why_it_cannot_repeat(recipe: Recipe) -> str | None:
     if recipe.hardware.device == "cuda":
         return "It ran on GPUs, which add in no fixed order."
     if recipe.arithmetic != "portable":

@@ -15,7 +15,7 @@ from pydantic import BaseModel
 
 from klrepro.machine.arithmetic import thread_limits
 from klrepro.machine.hardware import Machine, has_bfloat16
-from klrepro.models.shape import KNOWN_SHAPES, Shape, shape_of
+from klrepro.models.shape import KNOWN_SHAPES, MIN_WIDTH, Shape, shape_of
 from klrepro.run.plan.work import GSM8K_LENGTHS, Lengths, Passes, RunTime, UnknownTime, possible_lengths
 from klrepro.spec.load import RECIPES, validate
 from klrepro.util.terminal import duration
@@ -121,7 +121,12 @@ class CpuTime:
         read = rounds * 2 * shape.parameters + tokens * cache_bytes_a_token * (lengths.prompt + lengths.answer / 2)
         reading = read / (_BYTES_A_SECOND * min(self.cores, _MOST_CORES_FOR_MEMORY))
         in_python = rounds * shape.layers * _SECONDS_A_DECODED_LAYER + answers * _SECONDS_A_SAMPLE
-        return products + self._activations(prompts * lengths.prompt) + (reading + in_python) / self.core.python
+        prompt_tokens = prompts * (lengths.question if self._is_wide else lengths.prompt)
+        return products + self._activations(prompt_tokens) + (reading + in_python) / self.core.python
+
+    @property
+    def _is_wide(self) -> bool:
+        return self.shape.hidden >= MIN_WIDTH
 
     def _forward(self, sequences: int) -> float:
         lengths = self.lengths
@@ -132,12 +137,14 @@ class CpuTime:
             together = min(self.run.verl.samples_a_prompt, max(1, at_once // 2))
             distinct = lengths.shared / at_once + lengths.question / together + lengths.answer
         in_python = sequences / at_once * self.shape.layers * _SECONDS_A_LAYER / self.core.python
-        return self._products(sequences * distinct) + self._activations(sequences * lengths.sequence) + in_python
+        is_a_tree = self._is_wide and not self.run.recipe.packing
+        attended = distinct if is_a_tree else lengths.sequence
+        return self._products(sequences * distinct) + self._activations(sequences * attended) + in_python
 
     def _products(self, tokens: float) -> float:
         recipe = self.run.recipe
         flops = _IN_A_PASS * self.core.flops
-        if recipe.arithmetic == "portable":
+        if recipe.arithmetic == "portable" and not (self._is_wide and recipe.lora.rank):  # frozen layers lose no speed
             flops = _PORTABLE_FLOPS * self.core.python
         elif recipe.dtype == "bfloat16" and has_bfloat16():
             flops *= _BFLOAT16_SPEED_UP

@@ -20,7 +20,7 @@ from klrepro.results.verify.records import check_grades, record_faults
 from klrepro.tasks import SCORER_VERSION
 from klrepro.tasks.votes import pass_at
 from klrepro.tools.leaderboard.rules import BenchmarkRules
-from klrepro.tools.replicate import _why_it_cannot_repeat
+from klrepro.tools.replicate import why_it_cannot_repeat
 from klrepro.util.errors import InputError, KlreproError, brief
 from klrepro.util.paths import REFERENCE_RESULTS, Folders, run_folder
 from klrepro.util.wording import counted
@@ -216,7 +216,7 @@ def _admitted(study: EnteredStudy, runs: Sequence[RunResult], rules: BenchmarkRu
         name = export_name(run.manifest.arm, run.manifest.seed)
         exports.append(_EvaluatedModel(folder, name, run.manifest.run_id, run.manifest.epochs, run.test[-1]))
     start = _EvaluatedModel(folder, START, first.manifest.start_id, 0, first.test[0])
-    obstacles = [_why_it_cannot_repeat(run.manifest.recipe) for run in runs]
+    obstacles = [why_it_cannot_repeat(run.manifest.recipe) for run in runs]
     return AdmittedArm(
         study=study,
         arm=first.manifest.arm,
