@@ -9,6 +9,7 @@ variants:
   kl_ppo: {arm: kl_ppo}
   no_kl: {arm: no_kl}
   # Only by name. Over mini, about half of the runs without KL collapse at 4: see results/reference/README.md.
+  kl_ppo_strong: {arm: kl_ppo, recipe: {kl: {estimator: k1, coef: 0.5, schedule: fixed}}}
   kl_ppo_strong_lr_x4: {arm: kl_ppo, scale: {actor.lr: 4}, recipe: {kl: {estimator: k1, coef: 0.5, schedule: fixed}}}
   no_kl_lr_x4: {arm: no_kl, scale: {actor.lr: 4}}
   kl_ppo_lr_x3: {arm: kl_ppo, scale: {actor.lr: 3}}

@@ -61,11 +61,14 @@ variants:
   kl_ppo: {arm: kl_ppo}
   no_kl: {arm: no_kl}
   random_reward: {arm: grpo, recipe: {reward: random}}
-  grpo_no_kl: {arm: grpo_no_kl}
+  # Only by name.
+  k1_in_reward: {arm: kl_ppo, recipe: {kl: {estimator: k1, coef: 0.5, schedule: fixed}}} # a term that should pull
   dr_grpo: {arm: dr_grpo}
   rloo: {arm: rloo}
   reinforce_pp: {arm: reinforce_pp}
-  dapo: {arm: dapo}
+  dapo_unfiltered: # DAPO replaces the groups that have no signal, and so would draw more samples than the others
+    arm: dapo
+    recipe: {label: DAPO without dynamic sampling, verl: {algorithm.filter_groups.enable: false}}
 report:
   question: Does a real model learn a real skill?
-  sections: [accuracy, rewards, sampled, transfer]
+  sections: [accuracy, rewards, kl_pull, sampled, transfer]
