@@ -1,7 +1,7 @@
 # The settings were chosen on dev: see results/reference/README.md.
 purpose: SmolLM2-135M-Instruct learns to pick the smallest of six numbers, from 1,024 samples
 arms: [grpo, kl_ppo, no_kl, random_reward]
-seeds: 5
+seeds: 3
 recipe:
   model:
     name: HuggingFaceTB/SmolLM2-135M-Instruct
@@ -62,7 +62,6 @@ variants:
   no_kl: {arm: no_kl}
   random_reward: {arm: grpo, recipe: {reward: random}}
   # Only by name.
-  k1_in_reward: {arm: kl_ppo, recipe: {kl: {estimator: k1, coef: 0.5, schedule: fixed}}} # a term that should pull
   dr_grpo: {arm: dr_grpo}
   rloo: {arm: rloo}
   reinforce_pp: {arm: reinforce_pp}
@@ -71,4 +70,4 @@ variants:
     recipe: {label: DAPO without dynamic sampling, verl: {algorithm.filter_groups.enable: false}}
 report:
   question: Does a real model learn a real skill?
-  sections: [accuracy, rewards, kl_pull, sampled, transfer]
+  sections: [accuracy, rewards, sampled, transfer]

@@ -95,6 +95,10 @@ class Health(SettingsModel):
             limits["update_seconds"] = self.update_seconds
         return limits
 
+    def alert_limits(self, model: str, hardware: UsedHardware) -> dict[str, float]:
+        """Gives the limits at which a run raises alerts. The post says nothing of a healthy run of another model."""
+        return self.limits_on(hardware) if model == self.scope.model else {}
+
 
 class Speed(SettingsModel):
     baseline_version: str

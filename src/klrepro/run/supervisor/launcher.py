@@ -132,7 +132,7 @@ class Launcher:
         else:
             gpus = [gpu.uuid for gpu in self.machine.gpus_for(self.run.recipe.hardware)]
         manifest = self.record.read_manifest()
-        limits = load_protocol().health.limits_on(manifest.hardware)
+        limits = load_protocol().health.alert_limits(manifest.model.name, manifest.hardware)
         return launch_config(
             self.run, attempt, self.stop_token_ids, folder, gpus, cluster, manifest.scorer_version, limits
         )
