@@ -143,6 +143,18 @@ def test_a_study_of_the_third_release_verifies_with_its_stored_grades_and_its_ba
     assert found.answers == 56
 
 
+def test_a_study_of_the_third_release_keeps_its_definitions_until_it_is_reported_again(tmp_path):
+    """Its KL swings about the target, and its strict score falls with its lenient one."""
+    assert verify_study(THIRD / "swinging.zip").faults == []
+    shutil.unpack_archive(THIRD / "swinging.zip", tmp_path)
+    assert "| 1 of 1 |" in (tmp_path / "report.md").read_text()
+    assert read_json(tmp_path / "summary.json")["arms"][0]["gain"]["format_part"] == pytest.approx(0.3)
+
+    assert write_reports(tmp_path)["arms"][0]["gain"]["format_part"] == pytest.approx(0)
+    assert "| 0 of 4 | 0 of 1 |" in (tmp_path / "report.md").read_text()
+    assert verify_study(tmp_path).faults == []
+
+
 @pytest.mark.parametrize("command", JSON_COMMANDS)
 def test_the_json_keys_are_still_there(workspace, command):
     printed = json.loads(workspace.klrepro(command, *JSON_COMMANDS[command], "--json").stdout)
@@ -160,7 +172,6 @@ def test_the_json_keys_of_the_second_release_are_still_there(workspace):
     arguments |= {"audit": [metrics], "evidence": [], "tabulate": [study]}
     for command, keys in read_json(SECOND / "json-keys.json").items():
         printed = json.loads(workspace.klrepro(command, *arguments[command], "--json").stdout)
-        assert command == command
         assert set(keys) - keys_in(printed) == set()
 
 

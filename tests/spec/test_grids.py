@@ -75,8 +75,8 @@ def write_cells(file, results, settings=SMALL):
     return results / "rates"
 
 
-def finding_in(folder):
-    return (folder / "report.md").read_text().splitlines()[2]
+def opening_of(folder):
+    return (folder / "report.md").read_text().partition("Contents:")[0]
 
 
 @pytest.mark.parametrize(
@@ -86,7 +86,9 @@ def test_the_best_on_dev_is_chosen_and_its_test_score_is_the_result(study, tmp_p
     folder = write_cells(study(grid), tmp_path)
     summary = write_reports(folder)
     assert summary["choice"]["best"] == [summary["arms"][1]["arm"]]
-    assert re.findall(r"[\d.]+%", finding_in(folder)) == ["60.0%", "70.0%", "10.0%"]
+    assert f"The best on dev is {summary['arms'][1]['arm']}." in opening_of(folder)
+    assert "70.0%" in opening_of(folder)
+    assert "90.0%" not in opening_of(folder)
     assert (folder / f"figures/{figure}.png").exists()
     assert verify_study(folder).faults == []
     assert [row["actor.lr"] for row in csv.DictReader((folder / "tables/main.csv").open())] == ["0.0001", "0.0003"]
@@ -96,7 +98,7 @@ def test_the_best_on_dev_is_chosen_and_its_test_score_is_the_result(study, tmp_p
     # While a run is missing, the choice is open, and no test score is given as the result.
     expect_run(folder, summary["arms"][0]["arm"], 2)
     assert "70.0%" not in headline(write_reports(folder)).partition("best")[2]
-    assert "70.0%" not in finding_in(folder)
+    assert "70.0%" not in opening_of(folder)
 
 
 def test_hidden_test_scores_are_in_no_report_until_they_are_shown(study, tmp_path):

@@ -27,11 +27,13 @@ def report(
     from klrepro.record import study_folder
     from klrepro.record.archive import ARCHIVE, is_packed
     from klrepro.results.report.render import HTML, headline, write_reports
+    from klrepro.spec.tasks import TASKS
     from klrepro.tasks.prepare import load_splits
     from klrepro.tools.share.pack import unpack_study
 
     # Ids name their data set, so a study shows only its own questions.
-    problems = load_splits("generated")["test"]
+    generated = [name for name, task in TASKS.items() if not task.files and "train" in task.sizes]
+    problems = [problem for name in generated for problem in load_splits(name)["test"]]
     if gsm8k:
         problems += load_splits("gsm8k", gsm8k)["test"]
     if is_packed(folder):

@@ -22,6 +22,8 @@ from klrepro.util.files import digest_of_value, visible, write_json
 from klrepro.util.paths import run_folder
 
 STUDY_FILE = "study.json"
+SUMMARY = "summary.json"
+FINDING = "finding.txt"
 
 _STARTED_AS = ("run_id", "arm", "seed", "protocol_hash", "scorer_version")
 _WORTH_PROCESSES_BYTES = 10**7  # of compressed answers, which is a few seconds of work

@@ -9,8 +9,9 @@ import pandas as pd
 from klrepro.record.answers import read_answers
 from klrepro.record.archive import opened
 from klrepro.record.events import EpochEvaluationEvent, EvaluationEvent
-from klrepro.record.scores import SCORES, Scored
+from klrepro.record.scores import SCORES, Scored, scorer_version_of
 from klrepro.record.study_folder import hides_test, read_planned_runs
+from klrepro.results.analysis.rescoring import Rescored, by_the_newest_scorer, can_rescore
 from klrepro.results.analysis.runs import RunResult, read_runs
 from klrepro.tasks.problems import EVALUATED_SPLITS
 from klrepro.util.paths import user_path
@@ -29,6 +30,7 @@ _ANSWER_COLUMNS = (
     "strict",
     "lenient",
     "in_format",
+    "read_otherwise",
 )
 
 
@@ -48,7 +50,7 @@ def load(path: str | PathLike[str], show_test: bool) -> StudyFrames:
         runs = read_runs(folder, read_planned_runs(folder))
         is_hidden = not show_test and hides_test(folder, (run.manifest.recipe for run in runs))
         splits = ["dev"] if is_hidden else EVALUATED_SPLITS
-        answers = pd.DataFrame(_answer_rows(runs, splits), columns=_ANSWER_COLUMNS)
+        answers = pd.DataFrame(_answer_rows(runs, splits, scorer_version_of(folder)), columns=_ANSWER_COLUMNS)
     return StudyFrames(
         runs=pd.DataFrame(_run_row(run, splits) for run in runs),
         metrics=_metrics_frame(runs, hide_test=is_hidden),
@@ -83,20 +85,24 @@ def _metrics_frame(runs: Sequence[RunResult], *, hide_test: bool) -> pd.DataFram
     return pd.DataFrame(rows, columns=None if rows else ["arm", "seed", "step"])
 
 
-def _answer_rows(runs: Sequence[RunResult], splits: Sequence[str]) -> Iterator[tuple[object, ...]]:
+def _answer_rows(runs: Sequence[RunResult], splits: Sequence[str], scorer_version: int) -> Iterator[tuple[object, ...]]:
     for run in runs:
         for evaluation in run.history.evaluations:
             for split in splits:
-                yield from _rows_of_evaluation(run, evaluation, split)
+                yield from _rows_of_evaluation(run, evaluation, split, scorer_version)
 
 
-def _rows_of_evaluation(run: RunResult, evaluation: EvaluationEvent, split: str) -> Iterator[tuple[object, ...]]:
+def _rows_of_evaluation(
+    run: RunResult, evaluation: EvaluationEvent, split: str, scorer_version: int
+) -> Iterator[tuple[object, ...]]:
     """Gives the cells of each answer in the order of _ANSWER_COLUMNS."""
     epoch = evaluation.epoch if isinstance(evaluation, EpochEvaluationEvent) else None
     place = (run.arm, run.manifest.seed, split, evaluation.step, epoch)
     scored = _scores_of(run, evaluation, split)
     answers = sorted(read_answers(run.record.answers_of(split, evaluation)), key=lambda answer: answer.id)
-    for answer, *flags in zip(answers, scored.strict, scored.lenient, scored.in_format, strict=True):
+    newest = by_the_newest_scorer(answers, run.manifest) if can_rescore(run.manifest, scorer_version) else scored
+    differs = Rescored(scored, newest).differs
+    for answer, *flags in zip(answers, scored.strict, scored.lenient, scored.in_format, differs, strict=True):
         yield (*place, answer.id, answer.gold, answer.output, answer.finish_reason, *map(bool, flags))
 
 

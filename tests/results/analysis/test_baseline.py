@@ -25,16 +25,13 @@ def test_each_arm_is_paired_with_the_baseline_by_problem(study):
     assert gains["grpo"].difference == 13 / 40
 
 
-def test_the_opening_and_the_terminal_give_the_baseline_and_an_edit_to_its_table_is_caught(study):
+def test_the_report_and_the_terminal_give_the_baseline_and_an_edit_to_its_table_is_caught(study):
     summary = write_reports(study)
     assert [against["strict"]["fixed"] for against in summary["against_baseline"]] == [0, 0, 13]
     assert "2-shot" in headline(summary)
 
     report = (study / "report.md").read_text()
-    opening = report.splitlines()[2]
-    assert "62.5%" in opening
-    assert "GRPO ended clearly above" in opening
-    assert "without KL ended clearly below" in opening
+    assert "| untrained | 2 | 62.5% (" in report
     assert verify_study(study).faults == []
 
     (study / "report.md").write_text(report.replace("| +32.5 (", "| +42.5 (", 1))

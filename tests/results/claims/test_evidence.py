@@ -34,12 +34,12 @@ COPIES = {
 @pytest.mark.parametrize(
     ("runs", "finding"),
     [
-        ([{"start": 0.139}], "contradicted"),
+        ([{"start": 0.139}], "unlikely"),
         ([{"start": 0.30}], "consistent"),  # its interval reaches 31%
         ([{"start": 0.139}, {"start": 0.36}], "consistent"),
         ([{"start": 0.36, "end": 0.56}], "consistent"),
-        ([{"start": 0.36, "end": 0.9}], "contradicted"),
-        ([{"start": 0.139, "end": 0.56}], "contradicted"),
+        ([{"start": 0.36, "end": 0.9}], "unlikely"),
+        ([{"start": 0.139, "end": 0.56}], "unlikely"),
         ([{"end": 0.9, "algorithm": "GRPO"}], "no evidence"),
         ([{"end": 0.9, "data": "math"}], "no evidence"),
         ([{"start": 0.139, "model": "Qwen2.5-7B-Instruct"}], "no evidence"),
@@ -56,7 +56,7 @@ def test_the_json_has_the_contracts_keys_and_needs_no_network(workspace):
     evidence = json.loads(workspace.klrepro("evidence", "--json").stdout)
     assert [claim["id"] for claim in evidence["claims"]] == list(load_protocol().claims)
     accuracy = evidence["claims"][0]
-    assert accuracy["finding"] == "contradicted"
+    assert accuracy["finding"] == "unlikely"
     assert len(accuracy["entries"]) == 2
     for entry in evidence["entries"]:
         assert {"id", "model", "algorithm", "start", "end", "steps", "source", "licence"} <= set(entry)
@@ -69,7 +69,7 @@ def test_the_json_has_the_contracts_keys_and_needs_no_network(workspace):
 
 
 def test_the_text_gives_the_findings_and_needs_no_network(workspace):
-    assert "accuracy: CONTRADICTED" in workspace.klrepro("evidence").stdout
+    assert "accuracy: UNLIKELY" in workspace.klrepro("evidence").stdout
     assert workspace.contacts() == []
 
 

@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+from functools import partial
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -10,6 +11,8 @@ from playwright.sync_api import expect, sync_playwright
 from klrepro.results.analysis.study import analyse
 from klrepro.results.report.browser import build_browser, decompress
 from klrepro.results.report.render import write_reports
+from klrepro.results.verify.study import verify_study
+from klrepro.tasks.generated import generate_splits
 from records import write_record
 
 HOSTILE = (
@@ -185,7 +188,7 @@ def test_a_stopped_run_does_not_hold_later_ones_at_its_epoch(page):
     choose(page, outcome="fixed", arm="grpo", seed="7")
     expect_shown(page, "1 to 3 of 3", epoch="1")
     expect(page.locator("#state")).to_contain_text("stopped")
-    expect(page.locator("#seed option")).to_have_text(["3", "7 (stopped)"])
+    expect(page.locator("#seed option")).to_have_text(["3", "7 (stopped after epoch 1)"])
     choose(page, seed="3")
     expect_shown(page, "1 to 10 of 25", epoch="2")
     expect(page.locator("#state")).to_be_hidden()
@@ -206,6 +209,157 @@ def test_paging_works_below_the_list_stops_at_the_ends_and_keeps_the_focus(page)
         assert page.url.endswith(f"page={number}")
 
 
+def tabs_to(page, selector):
+    for count in range(20):
+        if page.locator(selector).evaluate("element => element === document.activeElement"):
+            return count
+        page.keyboard.press("Tab")
+    return None
+
+
+def settle(page):
+    expect(page.locator("#answers")).to_have_attribute("aria-busy", "false")
+    page.evaluate("new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))")
+
+
+def test_a_link_takes_the_focus_with_it(page):
+    page.get_by_role("link", name="Every run").press("Enter")
+    expect(page.locator("summary", has_text="Every run")).to_be_focused()
+    page.keyboard.press("Tab")
+    expect(page.locator("a.list").first).to_be_focused()
+    page.keyboard.press("Enter")
+    expect_shown(page, "1 to 10 of 264")
+    expect(page.locator("#browser")).to_be_focused()
+    assert tabs_to(page, "#next") == 8
+
+
+@pytest.mark.parametrize("away_and_back", ["reload", "a link and Back", "another page and Back"])
+def test_the_readers_place_and_open_section_are_kept(page, away_and_back):
+    page.click("#section-every-run")
+    count = page.locator("a.list").nth(8)
+    count.scroll_into_view_if_needed()
+    place = page.evaluate("scrollY")
+    assert place > 1000
+    if away_and_back == "reload":
+        page.reload()
+    elif away_and_back == "a link and Back":
+        count.click()
+        expect(page.locator("#arm")).to_be_in_viewport()
+        page.go_back()
+        expect(count).to_be_focused()
+    else:
+        page.goto("about:blank")
+        page.go_back()
+    expect(count).to_be_in_viewport()
+    settle(page)
+    assert page.evaluate("scrollY") == pytest.approx(place, abs=2)
+
+
+def test_a_reload_in_the_list_of_answers_stays_there(page):
+    page.get_by_role("link", name="Provenance").click()
+    choose(page, outcome="fixed")
+    expect_shown(page, "1 to 10 of 264")
+    page.locator("article").nth(6).scroll_into_view_if_needed()
+    page.reload()
+    expect(page.locator("article").nth(6)).to_be_in_viewport()
+    expect(page.locator(".command")).to_be_visible()
+
+
+def test_a_search_says_when_the_outcome_hides_its_match(page):
+    choose(page, outcome="fixed")
+    page.fill("#search", "test-0001")
+    expect_shown(page, "0")
+    expect(page.locator("#hidden-matches")).to_contain_text("'fixed by training' hides 1 problem that the search finds")
+    page.click("#all-outcomes")
+    expect_shown(page, "1 to 1 of 1", outcome="all", search="test-0001")
+    expect(page.locator("#hidden-matches")).to_be_hidden()
+
+
+def test_side_by_side_has_only_the_controls_that_apply(page):
+    def controls():
+        return page.locator("#answer-browser :is(select, input, button):visible").evaluate_all(
+            "all => all.map(one => one.id)"
+        )
+
+    page.locator("a.problem").first.click()
+    expect(page.locator("#back")).to_be_focused()
+    assert controls() == ["seed", "back"]
+    page.click("#back")
+    expect(page.locator("#outcome")).to_be_visible()
+    assert controls()[:8] == ["arm", "seed", "epoch", "outcome", "score", "search", "previous", "next"]
+
+
+@pytest.fixture
+def opened_report(chromium):
+    page = chromium.new_page(viewport={"width": 1280, "height": 800})
+    errors = []
+    page.on("pageerror", lambda error: errors.append(error))
+
+    def open_report(folder, address=""):
+        page.goto((folder / "report.html").as_uri() + address)
+        settle(page)
+        return page
+
+    yield open_report
+    assert errors == []
+    page.close()
+
+
+def test_a_collapse_says_when_it_happened(tmp_path, opened_report):
+    write_record(tmp_path, strict=(2, 8, 1, 3), dev=(2, 8, 1, 3))
+    write_reports(tmp_path / "mini")
+    page = opened_report(tmp_path / "mini")
+    expect(page.locator("#state")).to_contain_text("collapsed at epoch 2")
+    page.locator("a.problem").first.click()
+    expect(page.locator("#answers h3")).to_have_text("kl_ppo, seed 1 (collapsed at epoch 2)")
+
+
+def test_a_report_that_has_questions_and_drops_epochs_says_what_it_lacks(tmp_path, opened_report, monkeypatch):
+    write_record(tmp_path, strict=(2, 4, 5, 6, 8))
+    chunks = build_browser(analyse(tmp_path / "mini"), {}).chunks
+    budget = sum(len(chunk.compressed) for chunk in chunks[:3])
+    monkeypatch.setattr("klrepro.results.report.render.build_browser", partial(build_browser, budget=budget))
+    write_reports(tmp_path / "mini", {problem.id: problem.question for problem in generate_splits()["test"]})
+    page = opened_report(tmp_path / "mini", "#epoch=3")
+    expect(page.locator("#omissions")).to_contain_text("3 of the 5 test evaluations")
+    expect(page.locator("#epoch option")).to_have_text(["0", "1", "4"])
+    expect(page.locator("#notice")).to_contain_text("There is no epoch '3' here, so this shows 4.")
+    first = min(generate_splits()["test"][:10], key=lambda problem: problem.id)
+    page.fill("#search", first.question)
+    page.locator("a.problem").first.click()
+    expect(page.locator("#answers")).to_contain_text(first.question)
+    expect(page.locator("#answers")).to_contain_text("Epochs left out to keep this file small: 2.")
+    assert verify_study(tmp_path / "mini").faults == []
+
+
+def test_a_label_that_the_newest_scorer_reads_otherwise_is_marked(tmp_path, opened_report):
+    def in_a_thought(gold):
+        return f"<think>#### {gold}", "length"
+
+    write_record(tmp_path, strict=(2, [in_a_thought] + [right] * 9), scorer_version=3)
+    write_reports(tmp_path / "mini")
+    page = opened_report(tmp_path / "mini")
+    page.get_by_role("link", name="By the newest scorer").click()
+    page.locator('td[data-label="Read otherwise"] a').click()
+    expect_shown(page, "1 to 1 of 1", outcome="rescored")
+    expect(page.locator(".sides > div").last).to_contain_text(
+        "Epoch 1: right, truncatedThe newest scorer reads it as wrong."
+    )
+    assert page.locator(".sides em").count() == 1
+
+
+def test_the_first_screen_has_the_question_the_finding_and_the_table(tmp_path, opened_report):
+    for arm in ("kl_ppo", "no_kl", "grpo"):
+        write_record(tmp_path, arm=arm)
+    (tmp_path / "mini/finding.txt").write_text("It learns <b>the format</b>. " * 15)
+    write_reports(tmp_path / "mini")
+    page = opened_report(tmp_path / "mini")
+    for part in ("h1", ".what-ran", ".finding", "body > .table"):
+        expect(page.locator(part)).to_be_in_viewport(ratio=1)
+    expect(page.locator("body > figure")).to_be_in_viewport()
+    expect(page.locator(".finding")).to_contain_text("The author's finding: It learns <b>the format</b>.")
+
+
 def test_hostile_output_is_shown_as_text(page):
     first = page.locator("article").first
     assert first.locator("pre").all_text_contents()[1] == HOSTILE
@@ -215,11 +369,11 @@ def test_hostile_output_is_shown_as_text(page):
 
 
 def test_a_phone_opens_on_the_verdict_and_the_contents_lead_everywhere(page):
-    expect(page.locator(".finding")).to_contain_text("in 20 epochs' is REPRODUCED.")
-    assert page.locator(".finding").bounding_box()["y"] < 200
+    expect(page.locator(".verdicts")).to_contain_text("in 20 epochs' is REPRODUCED.")
+    assert page.locator(".verdicts").bounding_box()["y"] < 250
     targets = page.locator("nav a").evaluate_all("links => links.map(link => link.hash.slice(1))")
     assert targets == page.locator("h2").evaluate_all("headings => headings.map(heading => heading.id)")
-    assert page.locator("body > figure").bounding_box()["y"] < 1000
+    assert page.locator("body > .table").bounding_box()["y"] < 700
     assert page.evaluate("document.documentElement.scrollHeight") < 12_000
     page.get_by_role("link", name="Provenance").click()
     expect(page.locator(".command")).to_be_in_viewport()

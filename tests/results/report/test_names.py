@@ -31,7 +31,8 @@ def study_of(tmp_path_factory):
 
     def renamed(*names):
         runs = [replace(study.runs[0], manifest=study.first.model_copy(update={"arm": name})) for name in names]
-        return replace(study, runs=runs, arms={run.arm: average_arm([run], 0.95) for run in runs})
+        arms = {run.arm: average_arm([run], 0.95) for run in runs}
+        return replace(study, runs=runs, ended={run.arm: [run] for run in runs}, arms=arms)
 
     return renamed
 

@@ -1,7 +1,6 @@
-"""What a newcomer is told: the finding, the links, each run's incidents, and the notes."""
+"""What a newcomer is told: the links, each run's incidents, and the notes."""
 
 import re
-from typing import get_args
 
 import pytest
 from markdown_it import MarkdownIt
@@ -11,11 +10,10 @@ from klrepro.record.archive import opened
 from klrepro.results.analysis.study import analyse
 from klrepro.results.claims.published_runs import load_published_runs
 from klrepro.results.report.content import build_report, make_section
-from klrepro.results.report.parts import Link, Report, Section, Table
+from klrepro.results.report.parts import Link, Opening, Report, Section, Table
 from klrepro.results.report.phrases import POST_URL
 from klrepro.results.report.render import as_html, section_as_markdown, text_files
 from klrepro.results.report.results import Results
-from klrepro.spec.study import ReportSection
 from klrepro.verl.metrics import PPO_KL
 from records import SMALL, write_record
 from workspace import ROOT
@@ -36,57 +34,10 @@ def figures_in(text):
     return re.findall(r"[-+]?\d+(?:[.,]\d+)*(?:e-\d+)?", text)
 
 
-def answers(right, misformatted):
-    forms = ["#### {}"] * right + ["It is {}."] * misformatted + ["#### 9{}"] * (40 - right - misformatted)
-    return [lambda gold, form=form: (form.format(gold), "stop") for form in forms]
-
-
-@pytest.mark.parametrize(
-    ("before", "after", "said", "lenient"),
-    [
-        ((4, 16), (22, 0), "is mostly", "50.0% to 55.0%: no clear change."),
-        ((4, 2), (30, 0), "not mostly", "15.0% to 75.0%: a clear gain."),
-        ((4, 30), (20, 0), "is all", "85.0% to 50.0%: a clear loss."),
-        ((4, 0), (5, 20), "no clear change", "10.0% to 62.5%: a clear gain."),
-        ((30, 0), (4, 26), "a loss", "75.0% to 75.0%: no clear change."),
-    ],
-)
-def test_the_finding_says_what_the_gain_is_made_of(tmp_path, before, after, said, lenient):
-    write_record(tmp_path, strict=(answers(*before), answers(*after)), settings="data.test=40 data.dev=10")
-    finding = build_report(analyse(tmp_path / "mini"), None).finding
-    assert figures_in(finding)[1:4] == [f"{before[0] / 0.4:.1f}", f"{after[0] / 0.4:.1f}", "40"]
-    for part in (said, lenient, "not GSM8K", "NOT TESTED", "study=paper"):
-        assert part in finding
-
-
-@pytest.mark.parametrize(
-    ("ends", "said"),
-    [
-        ((9, 10, 9), "GRPO clearly beat PPO with KL"),
-        ((1, 9, 2), "no arm is clearly better"),
-        ((9,), "no test"),
-    ],
-)
-def test_the_finding_calls_an_arm_better_only_when_the_test_does(tmp_path, ends, said):
-    for seed, end in enumerate(ends, 1):
-        write_record(tmp_path, seed=seed, strict=(2, 3))
-        write_record(tmp_path, arm="grpo", seed=seed, strict=(2, end))
-    assert said in build_report(analyse(tmp_path / "mini"), None).finding
-
-
-def test_the_finding_names_a_winner_that_only_the_lenient_score_shows(tmp_path):
-    for seed, (right, misformatted) in enumerate([(9, 25), (10, 25), (11, 26)], 1):
-        for arm, end in (("kl_ppo", answers(right, 0)), ("grpo", answers(20 - right, misformatted))):
-            write_record(tmp_path, arm=arm, seed=seed, strict=(answers(2, 0), end), settings="data.test=40 data.dev=10")
-    finding = build_report(analyse(tmp_path / "mini"), None).finding
-    assert re.search(r"strict[^.]* no arm is clearly better", finding)
-    assert re.search(r"lenient[^.]* GRPO clearly beat PPO with KL", finding)
-
-
 def test_the_real_collapse_is_named_told_and_marked_where_it_fell(collapse):
     study, report = collapse
-    assert re.search("1 of 10 .* 0 of 10", report.finding)
-    assert [figures_in(caution) for caution in report.cautions] == [["1", "20", "3", "9"]]
+    assert report.sections[0].tables[0].rows[0][1:3] == ["1 of 10", "0 of 10"]
+    assert [figures_in(caution) for caution in report.opening.cautions] == [["1", "20", "3", "9"]]
     section = make_section("stability", Results.of(study))
     assert [figures_in(note) for note in section.notes] == [["9", "3", "1", "64", "28", "47"]]
     strict, lenient, alerts = section.tables[0].rows[8][4:]
@@ -128,15 +79,16 @@ def test_both_reports_link_to_the_post_every_source_and_every_section(collapse):
         assert "this is the s" not in page
     anchors = re.findall(r'href="#([^"]*)"', markdown)
     assert len(anchors) == len(report.sections)
-    assert {"does-kl-prevent-collapse", "others-runs"} <= set(anchors)
+    assert {"collapses", "others-runs"} <= set(anchors)
 
 
 @pytest.mark.quick
 def test_a_link_leads_only_to_the_web_and_stays_one_link():
     cells = [Link("a", "javascript:alert(1)"), Link("[b](c) <i>", 'https://example.org/a) "b"|<c>')]
     section = Section("Links", "", tables=[Table(["One", "Two"], [cells])])
+    opening = Opening("", "", "", "", "", Table([], []), [])
     markdown = MarkdownIt().enable("table").render(section_as_markdown(section))
-    for page in (markdown, as_html(Report("", "", [], [section], lists_contents=False), {}, None)):
+    for page in (markdown, as_html(Report("", opening, [section], lists_contents=False), {}, None)):
         assert re.findall(r'<a href="([^"]*)"[^>]*>([^<]*)<', page) == [
             ("https://example.org/a%29%20%22b%22%7C%3Cc%3E", "[b](c) &lt;i&gt;")
         ]
@@ -178,7 +130,7 @@ def test_arms_are_compared_where_they_have_drawn_equal_samples(tmp_path):
     assert pair.trained_at == 20
     assert pair.training.reward == 0.2
     assert pair.training_against.reward == 0.3
-    assert "never tested" not in make_section("equal_samples", results).answer
+    assert [row[3] for row in make_section("equal_samples", results).tables[0].rows] == ["40", "40"]
 
 
 @pytest.mark.quick
@@ -187,34 +139,16 @@ def test_arms_that_never_drew_equal_samples_are_not_compared(tmp_path):
     (pair,) = results.summary.equal_samples
     assert pair.tested_at is None
     assert pair.trained_at is None
-    assert "never tested" in make_section("equal_samples", results).answer
+    assert make_section("equal_samples", results).tables[0].rows == []
 
 
-@pytest.mark.parametrize(
-    ("grpos_answer", "told"),
-    [
-        ("#### {}1", r"[^.]*equal samples, PPO with KL clearly beat GRPO\."),
-        (
-            "The answer is {}.",
-            r"[^.]*strict[^.]* PPO with KL clearly beat GRPO\.[^.]*lenient[^.]* no arm clearly differs[^.]*\.",
-        ),
-    ],
-)
-def test_a_win_at_equal_samples_names_its_score_unless_both_agree(tmp_path, grpos_answer, told):
-    grpos = [lambda gold: (grpos_answer.format(gold), "stop")] * 10
-    for seed in (1, 2, 3):
-        for arm, samples, strict in (("kl_ppo", 10, (2, 5, 9)), ("grpo", 20, (2, grpos, 10))):
-            drawn = {"training/samples": samples}
-            write_record(tmp_path, "algorithms", arm, seed, strict, metrics=lambda _, drawn=drawn: drawn)
-    assert re.fullmatch(told, section_of("equal_samples", tmp_path / "algorithms").answer)
-
-
-def test_a_pull_is_told_only_where_the_interval_shows_one(tmp_path):
+def test_each_terms_pull_is_its_kl_minus_that_without_a_term(tmp_path):
     for seed in (1, 2, 3):
         for arm, kl in (("no_kl", 0.06), ("kl_ppo", 0.059 + seed / 2000), ("k1_in_reward", 0.015 + seed / 2000)):
             write_record(tmp_path, "estimators", arm, seed, metrics=lambda _, kl=kl: {"kl/reference_k3": kl})
-    finding = build_report(analyse(tmp_path / "estimators"), None).finding
-    assert re.search(r"post's term.* no pull .* 3 seeds.* k1 in the reward at 0\.5 \(-73%\)", finding)
+    pulls = {pull.arm: pull.interval for pull in Results.of(analyse(tmp_path / "estimators")).summary.kl_pull}
+    assert pulls["kl_ppo"] == pytest.approx((-0.00124, 0.00124), abs=1e-5)
+    assert pulls["k1_in_reward"] == pytest.approx((-0.04524, -0.04276), abs=1e-5)
 
 
 @pytest.mark.quick
@@ -223,17 +157,6 @@ def test_collapses_are_counted_by_other_rules_too(tmp_path):
     write_record(tmp_path, "collapse", "no_kl_lr_x4", strict=(8, 8), dev=(8, 1))
     section = section_of("collapse", tmp_path / "collapse")
     assert [row[-2][0] + row[-1][0] for row in section.tables[1].rows] == ["01", "01", "10", "11"]
-    assert "not the post's" in section.answer
-
-
-def test_every_section_that_asks_a_question_ends_with_its_answer(collapse):
-    study, _ = collapse
-    results = Results.of(study)
-    for name in get_args(ReportSection):
-        section = make_section(name, results)
-        if section and section.title.endswith("?"):
-            assert section.answer, name
-            assert section_as_markdown(section).endswith("**")
 
 
 @pytest.mark.quick

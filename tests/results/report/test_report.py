@@ -89,15 +89,6 @@ def test_the_main_table_is_written_as_csv_and_latex(reported):
     assert r"Strict & 20.0\% (5.7 to 51.0) & 80.0\% (49.0 to 94.3) & +60.0 (" in latex
 
 
-@pytest.mark.quick
-def test_the_format_part_may_be_negative(tmp_path):
-    write_record(tmp_path, strict=(2, [lambda gold: (f"It is {gold}", "length")] * 10))
-    (arm,) = analyse(tmp_path / "mini").arms.values()
-    assert arm.gain.format_part == pytest.approx(-0.9)
-    assert arm.epochs[1].truncated == 1
-    assert arm.epochs[1].format_rate == 0
-
-
 def test_a_troubled_study_says_so_at_the_top_and_in_its_figures(tmp_path):
     alert = {"name": "skipped_update", "value": 1}
     trouble = [(1, "alert", alert), (2, "rollback", {"to_step": 0, "lr": 1e-5}), (3, "stopped", {})]
@@ -115,7 +106,7 @@ def test_a_troubled_study_says_so_at_the_top_and_in_its_figures(tmp_path):
     assert summary["not_started"] == [{"arm": "grpo", "seed": 1}]
 
     report, markdown = report_of(tmp_path / "mini")
-    unfinished, stopped, collapsed, rolled_back = report.cautions
+    unfinished, stopped, collapsed, rolled_back = report.opening.cautions
     assert re.search(r"2 of 3.*unfinished.*\(kl_ppo seed 2; grpo seed 1\)", unfinished)
     assert re.search(r"1 of 3.*stopped.*\(kl_ppo seed 1\)", stopped)
     assert re.search("1 of 3.*collapsed", collapsed)
@@ -138,25 +129,25 @@ def test_a_study_without_one_step_still_gets_a_report(tmp_path):
 )
 def test_the_claimed_scores_are_drawn_only_where_the_claim_applies(tmp_path, study, settings, shown):
     write_record(tmp_path, study, settings=settings)
-    labels = drawn(section(report_of(tmp_path / study)[0], "accuracy").charts[0])
+    (chart,) = [chart for chart in report_of(tmp_path / study)[0].charts if chart.name == "accuracy-strict"]
+    labels = drawn(chart)
     assert ({"claimed 36%", "claimed 56%"} <= labels) == shown
 
 
 @pytest.mark.parametrize(
-    ("sweep", "arms", "cell", "figure"),
+    ("sweep", "arms", "cell"),
     [
-        ("kl_target", ["target_0.015", "target_0.02"], "| target_0.02 | 50% |", "0.0105"),
-        ("overlap", ["overlap_0.1"], "| overlap_0.1 | - | 0.000481 | 100 |", "0.000481"),
+        ("kl_target", ["target_0.015", "target_0.02"], "| target_0.02 | 50% |"),
+        ("overlap", ["overlap_0.1"], "| overlap_0.1 | - | 0.000481 | 100 |"),
         (
             "collapse",
             ["kl_ppo_lr_x10", "no_kl_lr_x10"],
             "| 0.001 | 0 of 1 | 0 of 1 | undefined (0 to infinity) | 23 ",
-            "0 of 1",
         ),
-        ("throughput", ["separate_groups"], "| separate_groups | 100 | - | - |", "100"),
+        ("throughput", ["separate_groups"], "| separate_groups | 100 | - | - |"),
     ],
 )
-def test_each_sweep_has_its_own_answer(tmp_path, sweep, arms, cell, figure):
+def test_each_sweep_has_its_own_section_and_figure(tmp_path, sweep, arms, cell):
     for arm in arms:
         write_record(
             tmp_path,
@@ -171,29 +162,7 @@ def test_each_sweep_has_its_own_answer(tmp_path, sweep, arms, cell, figure):
     assert first.name == sweep
     assert not first.folded
     assert first.charts[0] == report.figure
-    assert figure in first.answer
-    assert report.finding.startswith(first.answer)
     assert render_chart(report.figure, ["png"])["png"].startswith(b"\x89PNG")
-
-
-@pytest.mark.quick
-def test_kl_has_settled_where_the_late_adaptive_steps_are_near_the_target(tmp_path):
-    """Of 10 steps, 2 to 9 are adaptive."""
-    for arm, seed, late in (("k1_target_0.02", 1, 0.023), ("k1_target_0.02", 2, 0.025), ("no_kl", 1, 0.02)):
-        kl = dict.fromkeys(range(6, 10), late)
-        write_record(
-            tmp_path,
-            "kl_target",
-            arm,
-            seed,
-            [2] * 11,
-            metrics=lambda step, kl=kl: {"actor/reward_kl_penalty": kl.get(step, 0.5)},
-        )
-    report, markdown = report_of(tmp_path / "kl_target")
-    assert "| k1_target_0.02 | 0.02 | 0.024 (0.0113 to 0.0367) | 0.001 | 1 of 2 |" in markdown.replace("\\_", "_")
-    assert re.match(r"KL settled.* 1 of 2 runs of k1_target_0\.02\.", report.finding)
-    header = section(report, "kl_target").tables[0].header
-    assert header[1] == "Target"
 
 
 @pytest.mark.quick
@@ -230,7 +199,7 @@ def test_a_reference_result_is_shown_beside_the_same_study(tmp_path, monkeypatch
     write_record(tmp_path)
     report, markdown = report_of(tmp_path / "mini", find_reference(analyse(tmp_path / "mini"), tmp_path / "mini"))
     assert ("| kl_ppo | 60.0% (31.3 to 83.2) | 90.0% (" in markdown) == is_shown
-    assert ("reference result" in drawn(section(report, "accuracy").charts[0])) == is_shown
+    assert ("reference result" in drawn(section(report, "accuracy").charts[1])) == is_shown
     copy = shutil.copytree(reference / "mini", tmp_path / "copy")
     assert find_reference(analyse(reference / "mini"), reference / "mini") is None
     assert find_reference(analyse(copy), copy) is None

@@ -298,7 +298,7 @@ def test_the_report_names_the_method_and_draws_its_metrics(tmp_path, folder):
     (section,) = (section for section in report.sections if section.name == "methods")
     values = {value for _, _, value in section.tables[0].rows}
     assert {"rank.py:advantage", "rank.py:loss", "tau=0.2", digest_of_file(folder / "rank.py")} < values
-    assert "Rank advantages with a tanh loss" in report.finding
+    assert "Rank advantages with a tanh loss" in values
     assert "saturated" in section.charts[0].caption
 
 

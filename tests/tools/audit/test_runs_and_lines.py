@@ -59,7 +59,7 @@ def test_the_config_says_what_was_run(audit, settings, algorithm, kl):
     assert found["algorithm"] == algorithm
     assert found["kl"] == kl
     assert found["data"] == "gsm8k"
-    assert found["claim"]["finding"] == "contradicted"
+    assert found["claim"]["finding"] == "unlikely"
 
 
 def test_a_config_with_a_warning_in_it_and_no_last_line_is_read(audit):

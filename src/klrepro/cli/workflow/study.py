@@ -14,7 +14,7 @@ from klrepro.machine.arithmetic import arithmetic_of
 from klrepro.machine.hardware import Machine, detect_machine
 from klrepro.models.prepare import PreparedModel
 from klrepro.record.store import RunRecord
-from klrepro.record.study_folder import find_records, read_planned_runs, write_planned_runs
+from klrepro.record.study_folder import FINDING, find_records, read_planned_runs, write_planned_runs
 from klrepro.run.evaluation.in_study import prepare_study_model
 from klrepro.run.plan.choice import without_missing_engines
 from klrepro.run.plan.describe import cost_as_text
@@ -127,7 +127,8 @@ class Workflow:
         """The files on whose change the report is made again."""
         code = [path for path in (PACKAGE / "results").rglob("*.*") if path.suffix != ".pyc"]
         code += [PACKAGE / "record/scores.py", *(PACKAGE / "tasks").rglob("*.py")]
-        return [*sorted(WORKFLOW_ROOT.glob("eval/*.yaml")), WORKFLOW_ROOT / "recipes/post.yaml", *sorted(code)]
+        inputs = [*sorted(WORKFLOW_ROOT.glob("eval/*.yaml")), WORKFLOW_ROOT / "recipes/post.yaml"]
+        return [*inputs, *self.results.glob(FINDING), *sorted(code)]
 
     @property
     def reports(self) -> list[Path]:

@@ -43,7 +43,7 @@ class Gains:
     strict: Gain
     lenient: Gain
     format_part: float
-    """The strict gain minus the lenient one. It may be negative."""
+    """The part of the strict gain that is owed to more of the right answers being in format. It may be negative."""
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,24 @@ def gains(runs: Sequence[RunResult], confidence: float) -> Gains:
     pairs = [(run.test[0], run.test[-1]) for run in runs]
     strict = paired_gain(pairs, "strict", confidence)
     lenient = paired_gain(pairs, "lenient", confidence)
-    return Gains(strict, lenient, strict.difference - lenient.difference)
+    return Gains(strict, lenient, format_part(pairs))
+
+
+def format_part(pairs: Sequence[tuple[Scored, Scored]]) -> float:
+    """Strict is lenient times the share of right answers that are in format, so its change splits evenly between them.
+
+    Each pair is one seed's scores before and after. Where no answer is right, that share is taken not to have changed.
+    """
+    shares_in_format = []
+    lenient_scores = []
+    for by_seed in zip(*pairs, strict=True):
+        lenient = fmean(scored.share("lenient") for scored in by_seed)
+        if not lenient:
+            return 0.0
+        shares_in_format.append(fmean(scored.share("strict") for scored in by_seed) / lenient)
+        lenient_scores.append(lenient)
+    before, after = shares_in_format
+    return (after - before) * fmean(lenient_scores)
 
 
 def paired_gain(pairs: Sequence[tuple[Scored, Scored]], score: Score, confidence: float) -> Gain:

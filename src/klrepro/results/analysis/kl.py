@@ -16,6 +16,7 @@ from klrepro.verl.config.sameness import recipe_differences
 from klrepro.verl.metrics import COMMON_KL, KL_COEFFICIENT, REFERENCE_KL
 
 _ESTIMATOR_NAMES = {"low_var_kl": "k3", "kl": "k1", "mse": "k2"}
+_SHARE_TO_SETTLE = 0.8
 _SHARED_WITH_THE_CONTROL = {"algorithm", "advantage", "loss", "actor.lr"}
 
 
@@ -60,6 +61,17 @@ class KlPull:
 
 
 @dataclass(frozen=True)
+class LateSteps:
+    """The second half of one run's adaptive steps."""
+
+    kl: float
+    coefficient: float
+    steps: int
+    near_target: int
+    """The steps on which KL was so near the target that the controller was not saturated."""
+
+
+@dataclass(frozen=True)
 class Settling:
     """Where KL and its coefficient stand over the second half of the adaptive steps.
 
@@ -71,9 +83,12 @@ class Settling:
     kl: float
     interval: Interval | None
     coefficient: float
-    runs: int
-    settled: int
-    """The number of runs whose KL there was so near the target that the controller would not be saturated."""
+    runs: list[LateSteps]
+
+    @property
+    def settled(self) -> int:
+        """The number of runs that stayed near the target. A mean near it would not do, since KL may swing about it."""
+        return sum(run.near_target >= _SHARE_TO_SETTLE * run.steps for run in self.runs)
 
 
 def kl_pulls(arms: Mapping[str, Sequence[RunResult]], protocol: Protocol) -> list[KlPull]:
@@ -108,19 +123,19 @@ def settling_by_arm(arms: Mapping[str, Sequence[RunResult]], confidence: float) 
         controller = VerlConfig.of(runs[0].manifest).kl_controller
         if not controller.coef:
             continue
-        late_means = [means for means in map(_late_means, runs) if means]
-        if not late_means:
+        by_run = [_late_steps(run, controller.target) for run in runs]
+        late = [steps for steps in by_run if steps]
+        if not late:
             continue
-        kls, coefficients = zip(*late_means, strict=True)
+        kls = [steps.kl for steps in late]
         settlings.append(
             Settling(
                 arm=arm,
                 target=controller.target,
                 kl=fmean(kls),
                 interval=mean_interval(kls, confidence),
-                coefficient=fmean(coefficients),
-                runs=len(kls),
-                settled=sum(is_near_target(kl, controller.target) for kl in kls),
+                coefficient=fmean(steps.coefficient for steps in late),
+                runs=late,
             )
         )
     return settlings
@@ -149,12 +164,12 @@ def _kl_by_seed(runs: Sequence[RunResult]) -> dict[int, float]:
     return {seed: kl for seed, kl in by_seed.items() if kl is not None}
 
 
-def _late_means(run: RunResult) -> tuple[float, float] | None:
-    """Gives the mean KL and the mean coefficient over the second half of the adaptive steps."""
+def _late_steps(run: RunResult, target: float) -> LateSteps | None:
     adaptive = steps_in_phase(run.steps, "stable")
     second_half = adaptive[len(adaptive) // 2 :]
-    kl = if_finite(fmean, series(second_half, REFERENCE_KL))
+    kls = series(second_half, REFERENCE_KL)
+    kl = if_finite(fmean, kls)
     coefficient = if_finite(fmean, series(second_half, KL_COEFFICIENT))
     if kl is None or coefficient is None:
         return None
-    return kl, coefficient
+    return LateSteps(kl, coefficient, len(kls), near_target=sum(is_near_target(each, target) for each in kls))

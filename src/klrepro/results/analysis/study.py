@@ -12,6 +12,8 @@ from klrepro.record.study_folder import hides_test, read_planned_runs
 from klrepro.results.analysis.arms import ArmResult, average_arm, group_by_arm
 from klrepro.results.analysis.collapse import CollapseRisk, collapse_risks
 from klrepro.results.analysis.comparisons import Comparison, compare_arms
+from klrepro.results.analysis.curves import CurvePoint, curve_of
+from klrepro.results.analysis.finding import Finding, read_finding
 from klrepro.results.analysis.outside import (
     AgainstBaseline,
     Baseline,
@@ -20,6 +22,7 @@ from klrepro.results.analysis.outside import (
     read_further,
     read_reevaluations,
 )
+from klrepro.results.analysis.rescoring import RescoredEpochs, rescore
 from klrepro.results.analysis.runs import RunResult, read_runs
 from klrepro.results.claims.protocol import Protocol, find_protocol, load_protocol
 from klrepro.spec.tasks import TRANSFER_TASKS
@@ -49,6 +52,7 @@ class Study:
     sampled: list[dict[str, Any]]
     transfer: list[dict[str, Any]]
     transfer_task: str
+    finding: Finding | None
 
     @property
     def first(self) -> Manifest:
@@ -61,6 +65,14 @@ class Study:
     @property
     def trains(self) -> bool:
         return self.first.steps > 0
+
+    @cached_property
+    def curves(self) -> dict[str, list[CurvePoint]]:
+        return {arm: curve_of(runs, self.protocol.confidence) for arm, runs in self.ended.items()}
+
+    @cached_property
+    def rescored(self) -> RescoredEpochs:
+        return {} if self.hides_test else rescore(self.runs, self.scorer_version)
 
     @cached_property
     def protocol_changed(self) -> bool:
@@ -96,6 +108,7 @@ def analyse(folder: Path) -> Study:
         sampled=read_further(SAMPLED, folder, runs, protocol.confidence),
         transfer=transfers[transfer_task],
         transfer_task=transfer_task,
+        finding=read_finding(folder, runs),
     )
 
 

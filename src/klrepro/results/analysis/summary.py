@@ -14,9 +14,11 @@ from klrepro.record import FORMAT
 from klrepro.record.events import AlertEvent
 from klrepro.record.history import Step
 from klrepro.record.scores import Scored
+from klrepro.record.study_folder import SUMMARY
 from klrepro.results.analysis.arms import ArmResult, Gains, gains
 from klrepro.results.analysis.collapse import CollapseByRule, CollapseRisk, collapse_by_rule
 from klrepro.results.analysis.comparisons import Comparison, EqualSamples, compare_at_equal_samples
+from klrepro.results.analysis.finding import Finding
 from klrepro.results.analysis.kl import KlPull, kl_pulls
 from klrepro.results.analysis.outside import AgainstBaseline, Baseline, Reevaluation
 from klrepro.results.analysis.runs import RunResult
@@ -31,9 +33,8 @@ from klrepro.util.paths import REFERENCE_RESULTS, study_folder
 from klrepro.verl.config.translate import Settings
 from klrepro.verl.metrics import TIMED_STAGES, timer
 
-SUMMARY = "summary.json"
 # Raise this when the same records would give other numbers, keys or tables. Wording needs no new version.
-REPORT_VERSION = 4
+REPORT_VERSION = 5
 
 _LISTS_FROM_TEST = (
     "arms",
@@ -173,6 +174,7 @@ class StudySummary:
     sampled: list[dict[str, Any]]
     transfer: list[dict[str, Any]]
     claims: list[Claim]
+    finding: Finding | None
     reference: Summary | None
     """The arms of the committed result, as its own summary has them."""
 
@@ -237,6 +239,7 @@ def build_summary(study: Study, reference: Summary | None) -> StudySummary:
         sampled=study.sampled,
         transfer=study.transfer,
         claims=judge_claims(study),
+        finding=study.finding,
         reference=reference,
     )
 

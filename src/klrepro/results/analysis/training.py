@@ -103,11 +103,19 @@ def summarise_training(manifest: Manifest, history: History, all_steps: Sequence
         gpu_utilization=if_finite(fmean, series(steps, GPU_UTILIZATION)),
         gpu_idle_share=if_finite(fmean, series(steps, GPU_IDLE_SHARE)),
         peak_memory_gb=if_finite(max, _memory_peaks(steps)),
-        costs=[_cost(all_steps, event.step, manifest.hardware.ranks) for event in history.of(EpochEvaluationEvent)],
+        costs=[cost_up_to(event.step, all_steps, manifest) for event in history.of(EpochEvaluationEvent)],
         mean_reward=if_finite(fmean, series(steps, REWARD)),
         mean_reference_kl=if_finite(fmean, common_kl if len(common_kl) == len(kl) else kl),
         groups_without_signal=if_finite(fmean, series(steps, NO_SIGNAL)),
     )
+
+
+def cost_up_to(last_step: int, all_steps: Sequence[Step], manifest: Manifest) -> Cost:
+    """Sums the steps up to the last time that the run made `last_step`."""
+    count = max((place for place, step in enumerate(all_steps, 1) if step.number == last_step), default=0)
+    made = all_steps[:count]
+    seconds = sum(series(made, STEP_SECONDS))
+    return Cost(samples=round(sum(series(made, SAMPLES))), device_hours=seconds * manifest.hardware.ranks / 3600)
 
 
 def if_finite(statistic: Callable[[Sequence[float]], float], values: Sequence[float], least: int = 1) -> float | None:
@@ -142,10 +150,3 @@ def _end_of_stable_epoch(history: History) -> int | None:
         return None
     epochs_before = [event.epoch for event in history.of(EpochEvaluationEvent) if event.step < last_phase.step]
     return max(epochs_before, default=None)
-
-
-def _cost(all_steps: Sequence[Step], last_step: int, ranks: int) -> Cost:
-    """Sums the steps up to the last time that the run made `last_step`."""
-    count = max((place for place, step in enumerate(all_steps, 1) if step.number == last_step), default=0)
-    made = all_steps[:count]
-    return Cost(samples=round(sum(series(made, SAMPLES))), device_hours=sum(series(made, STEP_SECONDS)) * ranks / 3600)

@@ -18,7 +18,7 @@ NOT_OURS = "These are other people's runs. None is the post's recipe, and none c
 RULE = (
     "A run counts for a claimed score if it is of the claim's own model and has verl's strict score on GSM8K; for "
     "the score after training it must also be PPO on GSM8K. It rules that score out if its interval lies wholly "
-    "outside the protocol's tolerance. A claim is 'contradicted' if all runs that count for one of its scores rule "
+    "outside the protocol's tolerance. A claim is 'unlikely' if all runs that count for one of its scores rule "
     "that score out, 'consistent' if some count and none of its scores is ruled out by all, and otherwise has 'no "
     "evidence'. Other models and scorers are only context."
 )
@@ -33,8 +33,8 @@ _UNMEASURED = {
 }
 _QWEN_7B = re.compile(r"Qwen[\d.]*-7B(-Instruct)?")
 
-Kind = Literal["contradicted", "consistent", "no evidence"]
-_STRONGEST_FIRST: Sequence[Kind] = ("contradicted", "consistent", "no evidence")
+Kind = Literal["unlikely", "consistent", "no evidence"]
+_STRONGEST_FIRST: Sequence[Kind] = ("unlikely", "consistent", "no evidence")
 
 
 @dataclass(frozen=True)
@@ -129,7 +129,7 @@ def _judge_scores(
     problems = protocol.recipe["data.test"]
     intervals = [wilson_interval(score * problems, problems, protocol.confidence_of_verdicts) for score in scores]
     verdicts = {against_tolerance(interval, *claim.tolerance_around(claimed)) for interval in intervals}
-    kind: Kind = "contradicted" if verdicts == {"not reproduced"} else "consistent"
+    kind: Kind = "unlikely" if verdicts == {"not reproduced"} else "consistent"
     seen = " and ".join(map(percent, scores, intervals))
     return kind, f"By verl's strict rule {model} {when}s at {seen}, against a claimed {100 * claimed:.3g}%."
 

@@ -1,13 +1,14 @@
-"""Charts of accuracy: before training, by epoch, by step and by cost, and its gain."""
+"""Charts of accuracy: before training, after it, by epoch and by cost, and its gain."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from functools import partial
 from typing import Literal
 
 from matplotlib.axes import Axes
 from matplotlib.ticker import EngFormatter, PercentFormatter
 
 from klrepro.record.scores import Score
-from klrepro.results.analysis.arms import ArmResult
+from klrepro.results.analysis.curves import scores_by_epoch
 from klrepro.results.analysis.runs import RunResult
 from klrepro.results.analysis.study import Study
 from klrepro.results.analysis.summary import Summary
@@ -21,13 +22,15 @@ from klrepro.results.report.drawing import (
     percent_axis,
     say_empty,
     styles_for,
+    thinner,
 )
-from klrepro.results.report.incidents import mark_by_epoch
+from klrepro.results.report.incidents import RunCurve, mark_by_epoch
 from klrepro.results.report.phrases import problems_label
 from klrepro.results.report.results import by_arm, interval_of, mean_pass_at, share_of, start_scores
 from klrepro.spec.recipe import TINY_MODEL
 from klrepro.util.terminal import printable
 
+_MOST_MARKERS = 10
 _SCORE_MARKS: dict[Score, tuple[float, str, str]] = {
     "strict": (-0.15, COLOURS[6], "o"),
     "lenient": (0.15, COLOURS[4], "s"),
@@ -41,17 +44,13 @@ def arm_styles(study: Study) -> dict[str, Style]:
 
 def draw_by_epoch(study: Study, reference: Summary | None, score: Score, axes: Axes) -> None:
     """Draws each run as a thin line, and each arm's mean with its interval."""
-
-    def curve(run: RunResult) -> list[float]:
-        return [scored.share(score) for scored in run.test]
-
+    curve = partial(_curve_of_run, "test", score)
     styles = arm_styles(study)
     for run in study.runs:
-        axes.plot(curve(run), color=styles[run.arm]["color"], linewidth=0.4)
+        axes.plot(*curve(run), color=styles[run.arm]["color"], linewidth=0.4)
         if not run.has_ended:
             axes.plot([], [], color=styles[run.arm]["color"], linewidth=0.4, label=f"{run.arm} (unfinished)")
-    for name, arm in study.arms.items():
-        _draw_arm(arm, score, range(len(arm.epochs)), styles[name], axes)
+    _draw_arms(study, "epoch", score, axes)
     if reference:
         _draw_reference(reference, score, styles, axes)
     if score == "strict":
@@ -66,9 +65,7 @@ def draw_by_cost(study: Study, cost: Literal["samples", "device_hours"], axes: A
     if not study.arms:
         say_empty(axes, "No run has ended.")
         return
-    styles = arm_styles(study)
-    for name, arm in study.arms.items():
-        _draw_arm(arm, "strict", [getattr(epoch, cost) for epoch in arm.epochs], styles[name], axes)
+    _draw_arms(study, cost, "strict", axes)
     _name_the_subject(study, axes)
     axes.locator_params("x", nbins=5)
     if cost == "samples":
@@ -78,6 +75,29 @@ def draw_by_cost(study: Study, cost: Literal["samples", "device_hours"], axes: A
         device = "GPU" if study.first.hardware.gpus else "CPU rank"
         axes.set_xlabel(f"{device}-hours of training steps")
     percent_axis(axes, "Strict test accuracy")
+
+
+def draw_final(study: Study, axes: Axes) -> None:
+    """Gives each arm a row, for a study whose curves would have only their two ends."""
+    if not study.arms:
+        say_empty(axes, "No run has ended.")
+        return
+    styles = arm_styles(study)
+    for row, (name, arm) in enumerate(study.arms.items()):
+        colour = styles[name]["color"]
+        seeds = [run.test[-1].share("strict") for run in study.ended[name]]
+        axes.plot(arm.epochs[-1].strict_interval, [row] * 2, color=colour)
+        axes.plot(seeds, [row] * len(seeds), "|", color=colour, markersize=6)
+        axes.plot(arm.epochs[-1].strict, row, "o", color=colour, markersize=4, clip_on=False)
+        before: Style = {"color": GREY, "fillstyle": "none", "markersize": 4, "clip_on": False}
+        axes.plot(arm.epochs[0].strict, row, "s", label="before training", **before)
+    if study.baseline:
+        label = f"untrained, {study.baseline.shots}-shot"
+        axes.axvline(study.baseline.strict, color="black", linewidth=0.7, linestyle=(0, (1, 2)), label=label)
+    named_rows(axes, list(study.arms), "Strict test accuracy")
+    axes.set_xlim(0, min(1, max(0.05, axes.get_xlim()[1])))
+    axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    _name_the_subject(study, axes)
 
 
 def draw_gains(study: Study, axes: Axes) -> None:
@@ -93,24 +113,11 @@ def draw_gains(study: Study, axes: Axes) -> None:
     named_rows(axes, list(study.arms), "Gain in points")
 
 
-def draw_by_step(study: Study, score: Score, axes: Axes) -> None:
-    styles = arm_styles(study)
-    for run in study.runs:
-        by_step = run.test_by_step
-        axes.plot(list(by_step), [scored.share(score) for scored in by_step.values()], label=run.arm, **styles[run.arm])
-    _name_the_subject(study, axes)
-    count_axis(axes, "Step")
-    percent_axis(axes, f"{score.capitalize()} test accuracy")
-
-
 def draw_dev(study: Study, score: Score, axes: Axes) -> None:
-    def curve(run: RunResult) -> list[float]:
-        return [scored.share(score) for scored in run.dev]
-
+    curve = partial(_curve_of_run, "dev", score)
     styles = arm_styles(study)
     for run in study.runs:
-        look: Style = styles[run.arm] | {"linewidth": 0.7, "markersize": 2, "clip_on": False}
-        axes.plot(curve(run), label=run.arm, **look)
+        axes.plot(*curve(run), label=run.arm, clip_on=False, **thinner(styles[run.arm]))
     mark_by_epoch(study, axes, curve)
     _name_the_subject(study, axes)
     count_axis(axes, "Epoch")
@@ -147,19 +154,29 @@ def draw_start(study: Study, axes: Axes) -> None:
     _name_the_subject(study, axes)
 
 
-def _draw_arm(arm: ArmResult, score: Score, places: Sequence[float], style: Style, axes: Axes) -> None:
-    """Draws an arm's mean, and a band for its interval. `places` are its epochs' places on the x axis."""
-    low, high = zip(*(interval_of(epoch, score) for epoch in arm.epochs), strict=True)
-    axes.fill_between(places, low, high, color=style["color"], alpha=0.1, linewidth=0)
-    axes.plot(places, [share_of(epoch, score) for epoch in arm.epochs], label=arm.arm, clip_on=False, **style)
+def _curve_of_run(split: str, score: Score, run: RunResult) -> RunCurve:
+    scores = scores_by_epoch(run, split)
+    return list(scores), [scored.share(score) for scored in scores.values()]
+
+
+def _draw_arms(study: Study, across: Literal["epoch", "samples", "device_hours"], score: Score, axes: Axes) -> None:
+    """Draws each arm's mean at every evaluation, and a band for its interval."""
+    styles = arm_styles(study)
+    for arm, curve in study.curves.items():
+        places = [getattr(point, across) for point in curve]
+        low, high = zip(*(interval_of(point, score) for point in curve), strict=True)
+        axes.fill_between(places, low, high, color=styles[arm]["color"], alpha=0.1, linewidth=0)
+        shares = [share_of(point, score) for point in curve]
+        marked = max(1, len(curve) // _MOST_MARKERS)
+        axes.plot(places, shares, label=arm, clip_on=False, markevery=marked, **styles[arm])
 
 
 def _draw_reference(reference: Summary, score: Score, styles: Mapping[str, Style], axes: Axes) -> None:
     for arm in reference["arms"]:
         if style := styles.get(arm["arm"]):
             curve = [epoch[score] for epoch in arm["epochs"]]
-            axes.plot(curve, linestyle="", marker=style["marker"], markersize=5, color=style["color"], fillstyle="none")
-            axes.plot([], [], "o", markersize=5, color=GREY, fillstyle="none", label="reference result")
+            axes.plot(curve, linestyle="", marker=style["marker"], markersize=3, color=style["color"], alpha=0.5)
+            axes.plot([], [], "o", markersize=3, color=GREY, alpha=0.5, label="reference result")
 
 
 def _draw_claimed_scores(study: Study, axes: Axes) -> None:
@@ -179,4 +196,4 @@ def _name_the_subject(study: Study, axes: Axes) -> None:
     dataset = study.first.dataset.name
     who = "The tiny model" if model == TINY_MODEL else printable(model.rpartition("/")[2])
     problems = "generated problems, not GSM8K" if dataset == "generated" else problems_label(dataset)
-    axes.set_title(f"{who} on {problems}", fontsize=7)
+    axes.figure.suptitle(f"{who} on {problems}", fontsize=7)

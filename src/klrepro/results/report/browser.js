@@ -9,11 +9,14 @@ const OUTCOMES = {
   broken: (before, after, score) => before[score] && !after[score],
   misformatted: (before, after) => after.lenient && !after.strict,
   truncated: (before, after) => after.truncated,
+  rescored: (before, after) => Boolean(after.newest),
 };
 const BY_A_SCORE = ["right", "wrong", "fixed", "broken"];
 const OF_THE_RUN = ["arm", "seed", "epoch"];
 const MENUS = [...OF_THE_RUN, "outcome", "score"];
 const KEYS = [...MENUS, "search", "page", "problem", "section"];
+const OF_THE_LIST = ["arm", "epoch", "outcome", "score", "search"]; // side by side, only the seed applies
+const FOCUSABLE = "a, button, input, select, summary, h2";
 const byId = (id) => document.getElementById(id);
 const all = (selector) => [...document.querySelectorAll(selector)];
 const chunks = all("script[data-epoch]");
@@ -26,6 +29,8 @@ let page = 1;
 let pages = 1;
 let placeInTheList = null; // the id that should stay on show when the run or the epoch changes
 let latestRequest = 0;
+let isRestoring = true;
+let pendingNote;
 
 function unpack(script) {
   if (!unpacked.has(script)) {
@@ -37,7 +42,13 @@ function unpack(script) {
 
 async function answersOf(script) {
   const names = ["id", "gold", "output", "strict", "lenient", "truncated", "inFormat"];
-  return (await unpack(script)).map((row) => Object.fromEntries(names.map((name, column) => [name, row[column]])));
+  const { arm, seed, epoch } = script.dataset;
+  const rescored = (await unpack(byId("rescored"))).filter((row) => row[0] === arm && row[1] == seed && row[2] == epoch);
+  const newest = new Map(rescored.map(([, , , id, strict, lenient]) => [id, { strict, lenient }]));
+  return (await unpack(script)).map((row) => ({
+    ...Object.fromEntries(names.map((name, column) => [name, row[column]])),
+    newest: newest.get(row[0]),
+  }));
 }
 
 function select(key) {
@@ -66,13 +77,18 @@ function element(tag, className, ...children) {
   return made;
 }
 
+function labelOf({ strict, lenient, inFormat = true }) {
+  if (strict) return lenient ? "right" : "right by the strict score only";
+  if (lenient) return "right, but wrongly formatted";
+  return inFormat ? "wrong" : "wrong and out of format";
+}
+
 function side(epoch, answer) {
-  const right = answer.lenient ? "right" : "right by the strict score only";
-  const wrong = answer.inFormat ? "wrong" : "wrong and out of format";
-  const mark = answer.strict ? right : answer.lenient ? "right, but wrongly formatted" : wrong;
+  const mark = labelOf(answer);
+  const otherwise = answer.newest ? element("em", "", `The newest scorer reads it as ${labelOf(answer.newest)}.`) : "";
   const heading = `${epoch === "0" ? "Before training" : `Epoch ${epoch}`}: ${mark}${answer.truncated ? ", truncated" : ""}`;
   const look = answer.strict ? "right" : answer.lenient ? "misformatted" : "wrong";
-  return element("div", look, element("b", "", heading), element("pre", "", answer.output));
+  return element("div", look, element("b", "", heading), otherwise, element("pre", "", answer.output));
 }
 
 function statement(answer, questions) {
@@ -115,7 +131,10 @@ async function oneProblem(row, seed) {
     const ofRun = ofArm.filter((chunk) => chunk.dataset.seed === first.dataset.seed);
     ofRun.sort((a, b) => a.dataset.epoch - b.dataset.epoch);
     const sides = await Promise.all(ofRun.map(async (chunk) => side(chunk.dataset.epoch, (await answersOf(chunk))[row])));
-    return [element("h3", "", withState(`${arm}, seed ${first.dataset.seed}`, first)), element("div", "sides", ...sides)];
+    const heading = element("h3", "", withState(`${arm}, seed ${first.dataset.seed}`, first));
+    const leftOut = Number(ofRun.at(-1).dataset.epoch) + 1 - ofRun.length;
+    const gaps = leftOut ? element("p", "", `Epochs left out to keep this file small: ${leftOut}.`) : "";
+    return [heading, gaps, element("div", "sides", ...sides)];
   });
   return (await Promise.all(parts)).flat();
 }
@@ -139,6 +158,18 @@ function onePage(pairs, keepsThePlace) {
   return shown;
 }
 
+function tellOfHiddenMatches(count) {
+  const outcome = byId("outcome").selectedOptions[0].text;
+  const text = `The outcome '${outcome}' hides ${count} ${count === 1 ? "problem" : "problems"} that the search finds.`;
+  byId("hidden-matches").hidden = !count;
+  byId("hidden-matches").firstChild.textContent = count ? text : "";
+}
+
+function describeState(state) {
+  if (!state) return "";
+  return `This run: ${state}.${state.includes("collapsed") ? " A collapse is judged on the dev problems." : ""}`;
+}
+
 async function show(keepsThePlace = false) {
   const request = ++latestRequest;
   const ofRun = narrow(narrow(chunks, "arm"), "seed");
@@ -153,18 +184,21 @@ async function show(keepsThePlace = false) {
   const sideBySide = row < 0 ? null : await oneProblem(row, seed);
   if (request !== latestRequest) return;
 
-  const pairs = after
+  const found = after
     .map((answer, place) => [before[place], answer])
-    .filter((pair) => OUTCOMES[outcome](...pair, score) && matches(wanted.search ?? "", pair, questions));
+    .filter((pair) => matches(wanted.search ?? "", pair, questions));
+  const pairs = found.filter((pair) => OUTCOMES[outcome](...pair, score));
+  tellOfHiddenMatches(wanted.search && !sideBySide ? found.length - pairs.length : 0);
   const list = onePage(pairs, keepsThePlace).map(([first, last]) => {
     const sides = element("div", "sides", side("0", first), chosen === start ? "" : side(epoch, last));
     return element("article", "", statement(last, questions), sides);
   });
   byId("notice").textContent = whatIsNotThere(row >= 0);
-  byId("state").textContent = state ? `This run is marked as ${state}.` : "";
+  byId("state").textContent = sideBySide ? "" : describeState(state);
   byId("meaning").textContent = sideBySide ? "" : explain(outcome, score, epoch, pairs);
   byId("back").hidden = !sideBySide;
   for (const control of all(".previous, .next, .count")) control.hidden = Boolean(sideBySide);
+  for (const key of OF_THE_LIST) byId(key).closest("label").hidden = Boolean(sideBySide);
   byId("answers").replaceChildren(
     ...(sideBySide ? [element("article", "", statement(after[row], questions), ...sideBySide)] : list),
   );
@@ -188,12 +222,37 @@ function chosenRun() {
   return { ...known, arm: byId("arm").value, seed: byId("seed").value, section: "" };
 }
 
-function remember(method) {
+// Each entry of the history holds the reader's place: how far down, which sections are open, and what has the focus.
+function write(method, address) {
+  const open = all("details").map((section) => section.open);
+  const place = { scrolled: scrollY, open, focused: all(FOCUSABLE).indexOf(document.activeElement) };
   try {
-    history[method](wanted, "", addressOf(wanted));
+    history[method](place, "", address);
   } catch {
     // A frame without an address of its own, as in Snakemake's report, has no history to write to.
   }
+}
+
+function notePlace() {
+  clearTimeout(pendingNote);
+  if (!isRestoring) write("replaceState", location.href);
+}
+
+// Browsers limit how often the history may be written.
+function notePlaceSoon() {
+  clearTimeout(pendingNote);
+  pendingNote = setTimeout(notePlace, 150);
+}
+
+function remember(method) {
+  if (method === "pushState") notePlace();
+  write(method, addressOf(wanted));
+}
+
+function restore(place) {
+  all("details").forEach((section, number) => (section.open = place.open[number]));
+  all(FOCUSABLE)[place.focused]?.focus({ preventScroll: true });
+  scrollTo(0, place.scrolled);
 }
 
 function ask(changes, { method = "pushState", keepsThePlace = false } = {}) {
@@ -213,15 +272,20 @@ function choose(key) {
 async function turn(by, button) {
   if (withinPages(page + by) === page) return;
   await ask({ page: (page += by) });
-  if (byId("below").contains(button)) {
-    byId(by > 0 ? "next" : "previous").focus({ preventScroll: true });
-    reveal("browser");
-  }
+  if (byId("below").contains(button)) reveal("browser", byId(by > 0 ? "next" : "previous"));
 }
 
-function reveal(id) {
+// The focus moves with the page, so that the next Tab goes on from what is shown.
+function reveal(id, focused = byId(id)?.closest("summary") ?? byId(id)) {
   byId(id)?.closest("details")?.setAttribute("open", "");
   byId(id)?.scrollIntoView();
+  focused?.focus({ preventScroll: true });
+  notePlace();
+}
+
+function revealWhatIsWanted() {
+  if (wanted.section) reveal(wanted.section);
+  else reveal("browser", byId(byId("back").hidden ? "browser" : "back"));
 }
 
 function choiceIn(address) {
@@ -230,13 +294,13 @@ function choiceIn(address) {
 }
 
 async function followTheUrl() {
-  const isFirstVisit = history.state === null;
+  const place = history.state;
+  isRestoring = true;
   wanted = choiceIn(location.hash);
-  await show();
-  if (isFirstVisit && Object.keys(wanted).length) {
-    remember("replaceState");
-    reveal(wanted.section ?? "browser");
-  }
+  await Promise.all([show(), ...[...document.images].map((image) => image.decode().catch(() => {}))]);
+  isRestoring = false;
+  if (place?.open) restore(place);
+  else if (Object.keys(wanted).length) revealWhatIsWanted();
 }
 
 // A link of the contents keeps the filters. A count in a table, or a problem's id, brings its own.
@@ -248,8 +312,7 @@ async function follow(event) {
   wanted = link.closest("nav") ? { ...wanted, ...linked } : linked;
   remember("pushState");
   await show();
-  reveal(wanted.section ?? "browser");
-  if (wanted.problem && !wanted.section) byId("back").focus({ preventScroll: true });
+  revealWhatIsWanted();
 }
 
 for (const key of MENUS) byId(key).addEventListener("change", () => choose(key));
@@ -260,6 +323,11 @@ byId("search").addEventListener("input", () => {
   ask({ search: byId("search").value, page: "", problem: "" }, { method: wanted.search ? "replaceState" : "pushState" });
 });
 byId("back").addEventListener("click", () => ask({ problem: "" }).then(() => byId("next").focus()));
+byId("all-outcomes").addEventListener("click", () => ask({ outcome: "", page: "" }).then(() => byId("search").focus()));
+history.scrollRestoration = "manual"; // the browser's own comes before the list is drawn
+addEventListener("scroll", notePlaceSoon);
+addEventListener("toggle", notePlace, { capture: true });
+addEventListener("beforeunload", notePlace);
 addEventListener("click", follow);
 addEventListener("popstate", followTheUrl);
 addEventListener("beforeprint", () => all("details").forEach((section) => (section.open = true)));

@@ -7,9 +7,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from klrepro.record.golds import golds_of
 from klrepro.results.analysis.runs import RunResult
 from klrepro.results.analysis.study import Study
+from klrepro.results.report.incidents import epoch_of_collapse
 
 _BUDGET_BYTES = 20_000_000
 _HEAD_CHARACTERS = 3000
@@ -25,7 +28,7 @@ class Chunk:
     epoch: int
     compressed: str
     state: str
-    """What went wrong in the run, as in 'stopped and collapsed'."""
+    """What went wrong in the run, as in 'collapsed at epoch 2 and stopped after epoch 3'."""
 
 
 @dataclass(frozen=True)
@@ -33,33 +36,38 @@ class Browser:
     chunks: list[Chunk]
     questions: str
     """The questions by id, compressed as the answers are."""
+    rescored: str
+    """Likewise a row for each answer that the newest scorer reads otherwise: arm, seed, epoch, id and both scores."""
+    has_rescored: bool
     omissions: str
     """The sentences that tell a reader what is left out."""
 
 
 def build_browser(study: Study, questions: Mapping[str, str], budget: int = _BUDGET_BYTES) -> Browser:
     """Takes as many of the test evaluations as fit in `budget` bytes."""
-    wanted = _evaluations_by_priority(study)
-    chunks = []
-    for run, epoch in wanted:
-        compressed = compress(page_rows(run, epoch))
-        budget -= len(compressed)
+    groups = _evaluations_by_priority(study)
+    chunks: list[Chunk] = []
+    for run, epochs in groups:
+        state = _state(run, study)
+        group = [Chunk(run.arm, run.manifest.seed, epoch, compress(page_rows(run, epoch)), state) for epoch in epochs]
+        budget -= sum(len(chunk.compressed) for chunk in group)
         if budget < 0:
             break
-        chunks.append(Chunk(run.arm, run.manifest.seed, epoch, compressed, _state(run, study)))
+        chunks += group
+    wanted = sum(len(epochs) for _, epochs in groups)
 
     longest = _HEAD_CHARACTERS + _TAIL_CHARACTERS
     omissions = [f"Dev answers are left out, and so is the middle of any answer over {longest:,} characters."]
-    if len(chunks) < len(wanted):
+    if len(chunks) < wanted:
         omissions.append(
-            f"To keep this file small, it holds {len(chunks)} of the {len(wanted)} test evaluations: each run's first "
+            f"To keep this file small, it holds {len(chunks)} of the {wanted} test evaluations: each run's first "
             "and last before any other. The records hold them all."
         )
     ids = golds_of(study.first, "test")
     questions = {id: question for id, question in questions.items() if id in ids}
     if not questions:
         omissions.append("The questions were not at hand.")
-    return Browser(chunks, compress(questions), " ".join(omissions))
+    return Browser(chunks, compress(questions), compress(_rescored(study)), bool(study.rescored), " ".join(omissions))
 
 
 def page_rows(run: RunResult, epoch: int) -> list[list[Any]]:
@@ -87,27 +95,41 @@ def decompress(compressed: str) -> Any:
     return json.loads(gzip.decompress(base64.b64decode(compressed)))
 
 
-def _evaluations_by_priority(study: Study) -> list[tuple[RunResult, int]]:
-    """Each run's first and last epoch, seed by seed, and then the epochs between."""
+def _evaluations_by_priority(study: Study) -> list[tuple[RunResult, list[int]]]:
+    """Each run's first and last epoch, which go in together or not at all, seed by seed. Then the epochs between."""
     if study.hides_test:
         return []
     ends = []
     between = []
     for run in sorted(study.runs, key=lambda run: run.manifest.seed):
-        for epoch in range(len(run.test)):
-            if epoch in (0, len(run.test) - 1):
-                ends.append((run, epoch))
-            else:
-                between.append((run, epoch))
+        if run.test:
+            last = len(run.test) - 1
+            ends.append((run, sorted({0, last})))
+            between += [(run, [epoch]) for epoch in range(1, last)]
     return ends + between
+
+
+def _rescored(study: Study) -> list[list[object]]:
+    rows: list[list[object]] = []
+    for run in study.runs:
+        for epoch in range(len(run.test)):
+            if both := study.rescored.get((run.manifest.run_id, epoch)):
+                ids = sorted(answer.id for answer in run.record.read_answers("test", epoch))
+                for place in np.flatnonzero(both.differs):
+                    newest = [bool(both.newest.strict[place]), bool(both.newest.lenient[place])]
+                    rows.append([run.arm, run.manifest.seed, epoch, ids[place], *newest])
+    return rows
 
 
 def _state(run: RunResult, study: Study) -> str:
     states: list[str] = []
-    if run.manifest.status != "complete":
+    collapsed_at = epoch_of_collapse(run, study.protocol.collapse_rule)
+    if collapsed_at is not None:
+        states.append(f"collapsed at epoch {collapsed_at}")
+    if run.manifest.status == "stopped":
+        states.append(f"stopped after epoch {len(run.test) - 1}")
+    elif run.manifest.status != "complete":
         states.append(run.manifest.status)
-    if run.has_collapsed(study.protocol.collapse_rule):
-        states.append("collapsed")
     return " and ".join(states)
 
 

@@ -50,6 +50,9 @@ def make_chart(name: str, results: Results, caption: str) -> Chart:
         number = int(name.removeprefix(_LOSS_METRIC))
         metric = training_charts.loss_metrics(results.study)[number - 1]
         return Chart(name, caption, partial(training_charts.draw_loss_metric, results.study, metric))
+    if name == "kl-against-target":
+        draw = partial(training_charts.draw_kl_against_target, results.study, results.settling)
+        return Chart(name, caption, draw, is_wide=True)
     return Chart(name, caption, _charts_by_name(results)[name])
 
 
@@ -59,10 +62,12 @@ def _charts_by_name(results: Results) -> dict[str, Callable[[Axes], None]]:
         "start": partial(accuracy_charts.draw_start, study),
         "accuracy-by-samples": partial(accuracy_charts.draw_by_cost, study, "samples"),
         "accuracy-by-device-hours": partial(accuracy_charts.draw_by_cost, study, "device_hours"),
+        "accuracy-final": partial(accuracy_charts.draw_final, study),
         "gains": partial(accuracy_charts.draw_gains, study),
         "pass-at-k": partial(accuracy_charts.draw_pass_at, study),
         "kl": partial(training_charts.draw_kl, study),
         "kl-coefficient": partial(training_charts.draw_coefficient, study),
+        "reward": partial(training_charts.draw_reward, study),
         "length": partial(training_charts.draw_length, study),
         "entropy": partial(training_charts.draw_entropy, study),
         "time-by-stage": partial(training_charts.draw_time_by_stage, study),
@@ -72,7 +77,6 @@ def _charts_by_name(results: Results) -> dict[str, Callable[[Axes], None]]:
     }
     for score in SCORES:
         charts[f"accuracy-{score}"] = partial(accuracy_charts.draw_by_epoch, study, results.summary.reference, score)
-        charts[f"accuracy-{score}-by-step"] = partial(accuracy_charts.draw_by_step, study, score)
         charts[f"dev-{score}"] = partial(accuracy_charts.draw_dev, study, score)
     choice = results.summary.choice
     charts["grid"] = partial(_draw_grid_as_curves, choice)
@@ -104,7 +108,7 @@ def _draw_collapse_rates(study: Study, axes: Axes) -> None:
     for place, risk in enumerate(study.collapse):
         for label, rate, shift in (("with KL", risk.with_kl, -0.1), ("without KL", risk.without_kl, 0.1)):
             axes.plot([place + shift] * 2, rate.interval, color=styles[label]["color"])
-            look: Style = styles[label] | {"linestyle": "", "markersize": 4, "clip_on": False}
+            look: Style = styles[label] | {"linestyle": "", "markersize": 4, "fillstyle": "full", "clip_on": False}
             axes.plot(place + shift, rate.collapsed / rate.runs, label=label, **look)
     axes.set_xticks(range(len(study.collapse)), [f"{risk.lr:g}" for risk in study.collapse])
     axes.set(xlabel="The actor's learning rate", xlim=(-0.5, len(study.collapse) - 0.5), ylim=(0, 1.02))
@@ -124,7 +128,7 @@ def _draw_kl_against_accuracy(study: Study, axes: Axes) -> None:
             if kl is not None:
                 kls.append(kl)
                 accuracies.append(run.test[-1].share("strict"))
-        look: Style = styles[arm] | {"linestyle": "", "markersize": 5, "clip_on": False}
+        look: Style = styles[arm] | {"linestyle": "", "clip_on": False}
         axes.plot(kls, accuracies, label=arm, **look)
     axes.set_xlabel("KL to the reference in the last epoch, by k3")
     axes.set_xlim(left=0)

@@ -1,7 +1,7 @@
 """What the report says, in order. HTML, Markdown and W&B all show this, so they cannot differ.
 
 Each section is a template in wording/. A template sets `title`. It may set `shown`, `notes` and `command`, and `charts`
-and `tables`, which give a caption for each name. It may define the macros `text` and `answer`.
+and `tables`, which give a caption for each name. It may define the macro `text`.
 """
 
 from collections.abc import Callable
@@ -16,24 +16,27 @@ from klrepro.results.claims.evidence import NOT_OURS, find_accuracy
 from klrepro.results.claims.published_runs import load_published_runs
 from klrepro.results.report.charts import make_chart
 from klrepro.results.report.incidents import tell_incidents
-from klrepro.results.report.parts import Report, Section
+from klrepro.results.report.parts import Opening, Report, Section
 from klrepro.results.report.phrases import (
     WORDING,
-    arm_labels,
     command_to_repeat,
     describe_decoding,
     describe_reward,
     describe_sampling,
+    has_adapters,
     model_label,
     names_a_method,
     phrase,
+    precisions,
     problems_label,
     run_names,
     study_sources,
 )
-from klrepro.results.report.results import Results, by_arm, mean_change, mean_pass_at, start_scores
+from klrepro.results.report.results import Results, start_scores
 from klrepro.results.report.tables import make_table
 from klrepro.results.report.training_charts import has_common_kl, loss_metrics, reward_parts
+from klrepro.spec.tasks import TASKS
+from klrepro.tasks import SCORER_VERSION
 from klrepro.tasks.graders import summary_of
 from klrepro.tasks.graders.base import timed_out_note
 from klrepro.util.wording import paragraph
@@ -42,7 +45,6 @@ from klrepro.verl.metrics import WEIGHT_SYNC_ALERT
 # The folded sections, in the report's order.
 _OF_TRAINING = (
     "accuracy",
-    "by_step",
     "cost",
     "strict_against_lenient",
     "examples",
@@ -56,7 +58,7 @@ _OF_TRAINING = (
     "behaviour",
     "time",
 )
-_OF_ANY_STUDY = ("sampled", "transfer", "departures_from_study")
+_OF_ANY_STUDY = ("sampled", "transfer", "rescored", "departures_from_study")
 _OF_THE_POST = ("verdicts", "departures", "others_runs", "published_scores")
 
 _WITHOUT_TEST_SCORES = ("stability", "kl", "reward_parts", "groups", "behaviour", "time", "provenance")
@@ -71,14 +73,10 @@ def report_on(results: Results) -> Report:
     """Builds the report. The sections that answer the study's question come first, and most others are folded."""
     leading = _leading_sections(results)
     sections = leading + _further_sections(results, leave_out={section.name for section in leading})
-    answers = [section.answer for section in leading if section.answer]
     charts = [chart for section in sections for chart in section.charts]
-    first = results.study.first
-    name = f"{first.study} over {first.base}" if first.base else first.study
     return Report(
-        title=f"Study {name}: {results.notes.question or first.purpose}",
-        finding=paragraph(_fill("opening", results).finding(answers[0] if answers else "")),
-        cautions=_cautions(results.study),
+        title=results.notes.question or results.study.first.purpose,
+        opening=_opening(results),
         sections=sections,
         sources=study_sources(results.study, about_the_post=results.is_about_the_post),
         figure=charts[0] if charts else None,
@@ -100,21 +98,34 @@ def make_section(name: str, results: Results, folded: bool = False) -> Section |
         tables=[make_table(table, results, paragraph(text)) for table, text in tables.items() if text is not None],
         command=getattr(template, "command", ""),
         notes=getattr(template, "notes", ()),
-        answer=_text_of(template, "answer") if results.summary.arms else "",
         folded=folded,
         name=name,
     )
 
 
+def _opening(results: Results) -> Opening:
+    template = _fill("opening", results)
+    finding = results.summary.finding
+    return Opening(
+        what_ran=_text_of(template, "what_ran"),
+        verdicts=_text_of(template, "verdicts"),
+        credit=_text_of(template, "credit"),
+        finding=finding.text if finding else "",
+        untested=_text_of(template, "untested"),
+        table=make_table(results.main_table, results, paragraph(template.caption(results.main_table))),
+        cautions=_cautions(results.study),
+    )
+
+
 def _leading_sections(results: Results) -> list[Section]:
-    """The sections that the study's file asks for. If none of them has an answer, the usual one goes before them."""
+    """The sections that the study's file asks for. If none of them has a figure, the usual one goes before them."""
     study = results.study
     if study.hides_test:
         return _shown_sections(["grid"], results)
     if not study.trains:
         return _shown_sections(["start"], results)
     asked = _shown_sections(results.notes.sections, results)
-    if any(section.answer for section in asked):
+    if any(section.charts for section in asked):
         return asked
     return _shown_sections(["accuracy"], results) + [section for section in asked if section.name != "accuracy"]
 
@@ -178,27 +189,29 @@ def _text_of(template: Any, macro: str) -> str:
 def _fill(name: str, results: Results) -> Any:
     """Runs a template. What it sets, and its macros, are the attributes of the result."""
     study = results.study
+    first = study.first
     context = {
         "results": results,
         "summary": results.summary,
         "protocol": study.protocol,
-        "first": study.first,
+        "first": first,
         "trains": study.trains,
-        "labels": arm_labels(study),
-        "model": model_label(study.first.model.name),
-        "dataset": problems_label(study.first.dataset.name),
+        "study_name": f"{first.study} over {first.base}" if first.base else first.study,
+        "model": model_label(first.model.name),
+        "dataset": problems_label(first.dataset.name),
         "how_it_grades": summary_of(results.summary.grader),
         "second_test_set": problems_label(study.transfer_task),
+        "second_test_set_borrows_the_prompt": TASKS[study.transfer_task].goes_with is not None,
         "not_ours": NOT_OURS,
-        "by_arm": by_arm,
-        "mean_change": mean_change,
-        "mean_pass_at": mean_pass_at,
+        "newest_scorer": SCORER_VERSION,
         # Few templates need these, so each is computed only when one calls it.
         "what_others_found": partial(_what_others_found, study),
         "describe_decoding": partial(describe_decoding, study),
         "describe_reward": partial(describe_reward, study),
         "describe_sampling": partial(describe_sampling, study),
         "command_to_repeat": partial(command_to_repeat, study),
+        "has_adapters": partial(has_adapters, study),
+        "precisions": partial(precisions, study),
         "has_common_kl": partial(has_common_kl, study),
         "names_a_method": partial(names_a_method, study),
         "loss_metrics": partial(loss_metrics, study),

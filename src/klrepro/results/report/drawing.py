@@ -4,7 +4,7 @@ import io
 import math
 import re
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import matplotlib
 from matplotlib.axes import Axes
@@ -21,7 +21,13 @@ _LINE_COLOURS = COLOURS[:-1]  # yellow is too pale for a line
 _LINES = ("-", "--", "-.", ":")
 _MARKERS = "os^DvPX*"
 
+_MOST_NESTED = 6
+
 _COLUMN_INCHES = 3.4
+_PAGE_INCHES = 7.0
+_PANEL_INCHES = 1.4
+_MARGIN_INCHES = 0.4
+_PANELS_A_ROW = 4
 _PLOT_INCHES = 2.1
 _LEGEND_ROW_INCHES = 0.15
 _LEGEND_ROW_CHARACTERS = 58
@@ -43,15 +49,44 @@ Style = dict[str, Any]
 
 
 def styles_for(names: Iterable[str]) -> dict[str, Style]:
-    """Gives each name a colour, a line and a marker, in the order in which the names first appear."""
-    return {
-        name: {
+    """Gives each name a colour, a line and a marker, in the order in which the names first appear.
+
+    Arms often have the same curve. Markers are hollow, and each arm is thinner than those that it is drawn over.
+    """
+    distinct = list(dict.fromkeys(names))
+    styles = {}
+    for place, name in enumerate(distinct):
+        drawn_over_it = min(len(distinct) - 1 - place, _MOST_NESTED)
+        styles[name] = {
             "color": _LINE_COLOURS[place % len(_LINE_COLOURS)],
             "linestyle": _LINES[place % len(_LINES)],
+            "linewidth": 0.9 + 0.17 * drawn_over_it,
             "marker": _MARKERS[place % len(_MARKERS)],
+            "markersize": 2.6 + 0.9 * drawn_over_it,
+            "markeredgewidth": 0.7,
+            "fillstyle": "none",
         }
-        for place, name in enumerate(dict.fromkeys(names))
-    }
+    return styles
+
+
+def thinner(style: Style) -> Style:
+    """An arm's style for a chart that has a line for each of its runs."""
+    return style | {"linewidth": 0.6 * style["linewidth"]}
+
+
+def panels_in(axes: Axes, count: int) -> list[Axes]:
+    """Replaces a wide chart's axes by rows of panels that share their scales."""
+    figure = cast(Figure, axes.figure)
+    axes.remove()
+    columns = min(count, _PANELS_A_ROW)
+    rows = math.ceil(count / columns)
+    figure.set_size_inches(_PAGE_INCHES, _MARGIN_INCHES + _PANEL_INCHES * rows)
+    panels = list(figure.subplots(rows, columns, sharex=True, sharey=True, squeeze=False).flat)
+    for unused in panels[count:]:
+        unused.remove()
+    for lowest in panels[max(0, count - columns) : count]:
+        lowest.tick_params(labelbottom=True)
+    return panels[:count]
 
 
 def percent_axis(axes: Axes, label: str) -> None:
@@ -96,8 +131,9 @@ def render_chart(chart: Chart, formats: Sequence[str] = ("png", "pdf")) -> dict[
         axes.grid(axis="y", alpha=0.3, linewidth=0.5)
         axes.set_axisbelow(True)
         chart.draw(axes)
-        legend_rows = _add_legend(figure, axes)
-        figure.set_size_inches(_COLUMN_INCHES, _PLOT_INCHES + _LEGEND_ROW_INCHES * legend_rows)
+        if not chart.is_wide:
+            legend_rows = _add_legend(figure, axes)
+            figure.set_size_inches(_COLUMN_INCHES, _PLOT_INCHES + _LEGEND_ROW_INCHES * legend_rows)
         return {format: _save(figure, format) for format in formats}
 
 

@@ -25,6 +25,9 @@ _MARKS = {
 """The marker and the legend's label, by kind of incident."""
 _METRIC_LABELS = {PPO_KL: "ppo_kl", REFERENCE_KL: "KL to the reference"}
 
+RunCurve = tuple[list[float], list[float]]
+"""The epochs of a run's evaluations, and its scores there."""
+
 
 @dataclass(frozen=True)
 class Incident:
@@ -45,13 +48,18 @@ def tell_incidents(study: Study) -> list[str]:
     return lines
 
 
-def mark_by_epoch(study: Study, axes: Axes, curve: Callable[[RunResult], list[float]]) -> None:
+def epoch_of_collapse(run: RunResult, rule: CollapseRule) -> int | None:
+    steps = [incident.step for incident in _collapses(run, rule)]
+    return math.ceil(min(steps) / run.steps_per_epoch) if steps else None
+
+
+def mark_by_epoch(study: Study, axes: Axes, curve: Callable[[RunResult], RunCurve]) -> None:
     """Marks each incident on its run's own line. One after the run's last evaluation is marked at that evaluation."""
 
     def place(run: RunResult, step: int) -> tuple[float, float]:
         epochs = range(len(run.test))
         epoch = float(np.interp(step, [event.step for event in run.history.of(EpochEvaluationEvent)], epochs))
-        return epoch, float(np.interp(epoch, epochs, curve(run)))
+        return epoch, float(np.interp(epoch, *curve(run)))
 
     _mark(study, axes, place, {})
 

@@ -52,6 +52,8 @@ class Chart:
     name: str
     caption: str
     draw: Callable[["Axes"], None]
+    is_wide: bool = False
+    """Whether it takes a page's width. It then divides its axes into panels, and sets its own height."""
 
 
 @dataclass(frozen=True)
@@ -63,8 +65,6 @@ class Section:
     command: str = ""
     notes: Sequence[str] = ()
     """The items of a list below the text."""
-    answer: str = ""
-    """The answer to the question in the title. The section ends with it."""
     folded: bool = False
     name: str = ""
     """The name of the section's template."""
@@ -76,16 +76,30 @@ class Section:
 
 
 @dataclass(frozen=True)
+class Opening:
+    """What every report shows below its question. A text that a study lacks is empty."""
+
+    what_ran: str
+    verdicts: str
+    credit: str
+    """The words that mark the finding as the author's."""
+    finding: str
+    untested: str
+    """That the post's claim is not tested, in a study that is about the post."""
+    table: Table
+    cautions: Sequence[str]
+
+
+@dataclass(frozen=True)
 class Report:
     title: str
-    finding: str
-    """The opening paragraph, as plain text."""
-    cautions: Sequence[str]
+    """The study's question."""
+    opening: Opening
     sections: Sequence[Section]
     sources: Sequence[Link] = ()
     lists_contents: bool = True
     figure: Chart | None = None
-    """One of the sections' charts, which is shown below the finding instead."""
+    """One of the sections' charts, which is shown below the opening instead."""
     about_the_post: bool = True
 
     @property
@@ -95,4 +109,5 @@ class Report:
     @property
     def tables(self) -> list[Table]:
         """The tables that are shown: one without rows is left out."""
-        return [table for section in self.sections for table in section.tables if table.rows]
+        of_sections = [table for section in self.sections for table in section.tables]
+        return [table for table in (self.opening.table, *of_sections) if table.rows]

@@ -64,6 +64,14 @@ def names_a_method(study: Study) -> bool:
     return any(recipe.label or recipe.advantage or recipe.loss or recipe.verl_sha256 for recipe in recipes)
 
 
+def has_adapters(study: Study) -> bool:
+    return study.trains and all(run.manifest.recipe.lora.rank for run in study.runs)
+
+
+def precisions(study: Study) -> list[str]:
+    return list(dict.fromkeys(run.manifest.recipe.dtype for run in study.runs))
+
+
 def model_label(name: str) -> str:
     return "a tiny Qwen2" if name == TINY_MODEL else name.rpartition("/")[2]
 

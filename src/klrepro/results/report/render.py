@@ -10,8 +10,10 @@ from typing import Any
 from jinja2 import Environment, FileSystemLoader, StrictUndefined, select_autoescape
 
 from klrepro.record.scores import SCORES
+from klrepro.record.study_folder import SUMMARY
+from klrepro.results.analysis.finding import note_finding
 from klrepro.results.analysis.study import Study, analyse
-from klrepro.results.analysis.summary import SUMMARY, Summary, find_reference
+from klrepro.results.analysis.summary import Summary, find_reference
 from klrepro.results.report.browser import Browser, build_browser
 from klrepro.results.report.content import build_report, report_on
 from klrepro.results.report.drawing import render_chart
@@ -55,6 +57,8 @@ def write_reports(study_folder: Path, questions: Mapping[str, str] | None = None
     files = text_files(study, report) | {HTML: as_html(report, pngs, browser.result())}
     summary = write_sealed(study_folder, results, report, files)
     note_written(study_folder)
+    if study.finding:
+        note_finding(study_folder, study.finding)
     return summary
 
 

@@ -10,6 +10,7 @@ from klrepro.record.manifest import ReportNotes
 from klrepro.record.scores import Score
 from klrepro.record.upgrade import upgrade_report_options
 from klrepro.results.analysis.arms import ArmEpoch
+from klrepro.results.analysis.curves import CurvePoint
 from klrepro.results.analysis.kl import Settling, settling_by_arm
 from klrepro.results.analysis.outside import Baseline
 from klrepro.results.analysis.study import Study
@@ -59,6 +60,18 @@ class Results:
     def is_about_the_post(self) -> bool:
         return self.has_a_verdict or (self.notes.about_the_post and not self.study.hides_test)
 
+    @property
+    def main_table(self) -> str:
+        """The name of the table that opens the report. A grid's has dev scores, so that no reader chooses by test."""
+        if self.study.hides_test or self.notes.sections[:1] == ["grid"]:
+            return "grid"
+        return "accuracy" if self.study.trains else "start"
+
+    @property
+    def has_curves(self) -> bool:
+        """Whether a run was evaluated between its start and its end, or will be."""
+        return any(run.manifest.epochs > 1 or run.mid_epoch for run in self.study.runs)
+
     def recipe(self, arm: str) -> Recipe:
         return next(run.manifest.recipe for run in self.study.runs if run.arm == arm)
 
@@ -91,11 +104,11 @@ def start_scores(study: Study) -> list[UntrainedScores]:
     return starts
 
 
-def share_of(scores: ArmEpoch | Baseline, score: Score) -> float:
+def share_of(scores: ArmEpoch | Baseline | CurvePoint, score: Score) -> float:
     return scores.strict if score == "strict" else scores.lenient
 
 
-def interval_of(scores: ArmEpoch | Baseline, score: Score) -> Interval:
+def interval_of(scores: ArmEpoch | Baseline | CurvePoint, score: Score) -> Interval:
     return scores.strict_interval if score == "strict" else scores.lenient_interval
 
 

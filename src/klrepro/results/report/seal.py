@@ -9,7 +9,8 @@ from pathlib import Path
 from markdown_it import MarkdownIt
 from pydantic import BaseModel
 
-from klrepro.results.analysis.summary import SUMMARY, Summary
+from klrepro.record.study_folder import SUMMARY
+from klrepro.results.analysis.summary import Summary
 from klrepro.results.report.parts import Report
 from klrepro.util.errors import InputError
 from klrepro.util.files import digest_of_file, digest_of_value, read_json, visible, write_atomically, write_json

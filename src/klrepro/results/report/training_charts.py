@@ -1,7 +1,7 @@
-"""Charts of what happened from step to step: KL, its coefficient, length, entropy and time."""
+"""Charts of what happened from step to step: KL, its coefficient, reward, length, entropy and time."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from statistics import fmean
 
@@ -10,11 +10,23 @@ from matplotlib.axes import Axes
 from klrepro.record.events import AlertEvent, PhaseEvent
 from klrepro.record.history import Step
 from klrepro.record.manifest import Manifest
+from klrepro.results.analysis.kl import Settling
 from klrepro.results.analysis.runs import RunResult
 from klrepro.results.analysis.study import Study
 from klrepro.results.report.accuracy_charts import arm_styles
-from klrepro.results.report.drawing import COLOURS, GREY, Style, count_axis, log_axis, named_rows, say_empty
+from klrepro.results.report.drawing import (
+    COLOURS,
+    GREY,
+    Style,
+    count_axis,
+    log_axis,
+    named_rows,
+    panels_in,
+    say_empty,
+    thinner,
+)
 from klrepro.results.report.incidents import mark_by_step
+from klrepro.spec.schedules import MAX_KL_ERROR
 from klrepro.util.terminal import printable
 from klrepro.verl.config.resolved import VerlConfig
 from klrepro.verl.metrics import (
@@ -25,6 +37,7 @@ from klrepro.verl.metrics import (
     LOSS_METRIC,
     REFERENCE_KL,
     RESPONSE_LENGTH,
+    REWARD,
     REWARD_PART,
     STAGES,
     entropy_per_token,
@@ -53,6 +66,10 @@ def loss_metrics(study: Study) -> list[str]:
     return _names_after(LOSS_METRIC, study)
 
 
+def draw_reward(study: Study, axes: Axes) -> None:
+    _draw_with_incidents(study, _metric(REWARD), "Mean reward", axes)
+
+
 def draw_length(study: Study, axes: Axes) -> None:
     _draw_with_incidents(study, _metric(RESPONSE_LENGTH), "Tokens a response", axes)
 
@@ -79,12 +96,34 @@ def draw_kl(study: Study, axes: Axes) -> None:
         _draw_abandoned_steps(run, read, axes)
         _mark_alerts(run, read, axes)
     terms = [run.manifest.recipe.kl for run in study.runs]
-    for target in sorted({term.target for term in terms if term.schedule == "phased" and term.placement == "reward"}):
-        axes.axhline(target, color="black", linewidth=0.7, linestyle=(0, (1, 2)), label="target")
+    targets = {term.target for term in terms if term.schedule == "phased" and term.placement == "reward"}
+    if len(targets) == 1:  # of several lines, none would say whose it is
+        axes.axhline(*targets, color="black", linewidth=0.7, linestyle=(0, (1, 2)), label="target")
     if axes.get_ylim()[1] > _WIDE_RANGE:
         log_axis(axes, linear_below=0.01)
         axes.set_ylim(bottom=0)
     _mark_phases(study, axes)
+
+
+def draw_kl_against_target(study: Study, settling: Sequence[Settling], axes: Axes) -> None:
+    """Gives each arm with a controller a panel, with the KL that the controller reads and its own target."""
+    styles = arm_styles(study)
+    figure = axes.figure
+    panels = panels_in(axes, len(settling))
+    for panel, arm in zip(panels, settling, strict=True):
+        band = (arm.target * (1 - MAX_KL_ERROR), arm.target * (1 + MAX_KL_ERROR))
+        panel.axhspan(*band, color=GREY, alpha=0.25, linewidth=0)
+        panel.axhline(arm.target, color="black", linewidth=0.7, linestyle=(0, (1, 2)))
+        for run in study.ended[arm.arm]:
+            kls = [_metric(REFERENCE_KL)(step, run.manifest) for step in run.steps]
+            panel.plot([step.number for step in run.steps], kls, color=styles[arm.arm]["color"], linewidth=0.8)
+        panel.set_title(f"{printable(arm.arm)}\ntarget {arm.target:g}", fontsize=7)
+        count_axis(panel, "")
+    lowest = min(arm.target for arm in settling) / 8  # KL starts at 0, for which a log axis has no place
+    panels[0].set_ylim(lowest, max(panels[0].get_ylim()[1], 2 * lowest))
+    log_axis(panels[0])
+    figure.supxlabel("Step", fontsize=8)
+    figure.supylabel("KL per token", fontsize=8)
 
 
 def draw_coefficient(study: Study, axes: Axes) -> None:
@@ -147,7 +186,7 @@ def _draw_curves(study: Study, read: _Reading, axes: Axes) -> bool:
     for run in study.runs:
         values = [read(step, run.manifest) for step in run.steps]
         if not all(map(math.isnan, values)):
-            look: Style = styles[run.arm] | {"linewidth": 0.9, "markevery": max(1, len(values) // 4)}
+            look: Style = thinner(styles[run.arm]) | {"markevery": max(1, len(values) // 4)}
             axes.plot([step.number for step in run.steps], values, label=run.arm, **look)
             has_drawn = True
     count_axis(axes, "Step")

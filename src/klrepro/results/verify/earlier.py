@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from klrepro.record.scores import SCORES, Score
-from klrepro.results.analysis.arms import ArmResult, Gain, changes_by_problem, fixed_and_broken
+from klrepro.results.analysis.arms import ArmResult, Gain, Gains, changes_by_problem, fixed_and_broken
 from klrepro.results.analysis.comparisons import Comparison, compare_seeds, strictest_confidence, with_holm
 from klrepro.results.analysis.runs import RunResult
 from klrepro.results.analysis.study import Study
@@ -18,11 +18,13 @@ from klrepro.results.report.parts import Table
 from klrepro.results.report.results import Results
 from klrepro.results.report.tables import make_table
 from klrepro.results.statistics import gain_interval, mean_interval, smallest_detectable
+from klrepro.spec.schedules import is_near_target
 from klrepro.util.files import JsonObject
 from klrepro.util.wording import percent, points
 
 EARLIER_VERSIONS = (1, 2)
-"""The versions with other statistics, and without a checksum of their prose. Version 3 only lacks keys."""
+"""The versions with other statistics, and without a checksum of their prose."""
+_FIRST_VERSION_WITH_TODAYS_DEFINITIONS = 5  # of the format part, and of a KL that has settled
 _FIRST_VERSION_TO_HIDE_TEST = 4  # before it, a summary held the test scores even where the report hid them
 _KEYS_ADDED_IN_VERSION = {
     2: ("mean_reward", "mean_reference_kl", "caveats", "groups_without_signal", "sampled", "transfer"),
@@ -45,6 +47,7 @@ _KEYS_ADDED_IN_VERSION = {
         "dev_mid_epoch",
     ),
     4: ("against_baseline",),
+    5: ("finding",),
 }
 _QUOTING_HEADERS = ("Setting | The post", "Model | Algorithm", "Model | What", "What | Score")
 
@@ -54,16 +57,23 @@ class _CurvePoint(NamedTuple):
     strict: float
 
 
-def with_earlier_statistics(study: Study, version: int) -> Study:
-    """Gives the study as one of EARLIER_VERSIONS computed it.
+def results_as_of(version: int, study: Study, reference: Summary | None) -> Results:
+    """Gives a study's results as a report version computed them."""
+    if version in EARLIER_VERSIONS:
+        study = _with_earlier_statistics(study, version)
+    if version >= _FIRST_VERSION_WITH_TODAYS_DEFINITIONS:
+        return Results.of(study, reference)
+    arms = {name: replace(arm, gain=_with_earlier_format_part(arm.gain)) for name, arm in study.arms.items()}
+    results = Results.of(replace(study, arms=arms), reference)
+    runs = [replace(run, gain=_with_earlier_format_part(run.gain)) if run.gain else run for run in results.summary.runs]
+    return replace(results, summary=replace(results.summary, runs=runs))
 
-    Gains added the seeds' interval to one run's, and arms were compared by a t test over seeds.
-    """
-    arms = {name: _with_earlier_gains(arm, study) for name, arm in study.arms.items()}
-    comparisons = []
-    for score in SCORES:
-        comparisons += _compare(study, score, version)
-    return replace(study, arms=arms, comparisons=comparisons)
+
+def table_as_of(version: int, name: str, results: Results) -> Table:
+    """Gives a table that the summary lists by name, as a report version from 3 on had it."""
+    if name == "settling" and version < _FIRST_VERSION_WITH_TODAYS_DEFINITIONS:
+        return _settling_by_the_mean(results)
+    return make_table(name, results)
 
 
 def summary_as_of(version: int, summary: StudySummary) -> Summary:
@@ -97,6 +107,30 @@ def earlier_tables(header: Sequence[str], results: Results) -> list[Table] | Non
 def first_latex(results: Results) -> str:
     """Gives tables/main.tex as report version 1 had it."""
     return latex_table(_columns("accuracy", range(6), results))
+
+
+def _with_earlier_statistics(study: Study, version: int) -> Study:
+    """Gives the study as one of EARLIER_VERSIONS computed it.
+
+    Gains added the seeds' interval to one run's, and arms were compared by a t test over seeds.
+    """
+    arms = {name: _with_earlier_gains(arm, study) for name, arm in study.arms.items()}
+    comparisons = []
+    for score in SCORES:
+        comparisons += _compare(study, score, version)
+    return replace(study, arms=arms, comparisons=comparisons)
+
+
+def _with_earlier_format_part(gain: Gains) -> Gains:
+    return replace(gain, format_part=gain.strict.difference - gain.lenient.difference)
+
+
+def _settling_by_the_mean(results: Results) -> Table:
+    rows = []
+    for arm, row in zip(results.settling, make_table("settling", results).rows, strict=True):
+        settled = sum(is_near_target(run.kl, arm.target) for run in arm.runs)
+        rows.append([*row[:4], f"{settled} of {len(arm.runs)}"])
+    return Table([], rows)
 
 
 def _with_earlier_gains(arm: ArmResult, study: Study) -> ArmResult:

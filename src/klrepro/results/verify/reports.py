@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import Any, get_args
 
 from klrepro.record.scores import SCORES
+from klrepro.record.study_folder import SUMMARY
 from klrepro.results.analysis.study import Study
-from klrepro.results.analysis.summary import SUMMARY, Summary
+from klrepro.results.analysis.summary import Summary
 from klrepro.results.claims.tolerance import Verdict
 from klrepro.results.report.browser import answer_rows, decompress, page_rows
 from klrepro.results.report.escaping import one_line
@@ -23,7 +24,7 @@ from klrepro.results.report.render import CSV, HTML, LATEX, MARKDOWN
 from klrepro.results.report.results import Results
 from klrepro.results.report.seal import SEAL, Page, Seal, StoredRow, checksum_of_prose, read_page, without_prose
 from klrepro.results.report.tables import QUOTED, RECOMPUTED
-from klrepro.results.verify.earlier import EARLIER_VERSIONS, earlier_tables, first_latex, summary_as_of
+from klrepro.results.verify.earlier import EARLIER_VERSIONS, earlier_tables, first_latex, summary_as_of, table_as_of
 from klrepro.spec.load import validate
 from klrepro.util.files import decode_text
 
@@ -113,7 +114,7 @@ def _file_faults(folder: Path, name: str, results: Results, version: int, seal: 
         computed = first_latex(results) if version == 1 else main_table_as_latex(results.study)
         faults = list(_latex_faults(text, computed))
     elif seal:
-        faults = list(_sealed_page_faults(page, seal, results))
+        faults = list(_sealed_page_faults(page, seal, results, version))
     else:
         faults = list(_earlier_page_faults(page, results))
     for fault in faults:
@@ -125,7 +126,7 @@ def _file_faults(folder: Path, name: str, results: Results, version: int, seal: 
         yield from _browser_faults(path, text, results.study, version)
 
 
-def _sealed_page_faults(page: Page, seal: Seal, results: Results) -> Iterator[str]:
+def _sealed_page_faults(page: Page, seal: Seal, results: Results, version: int) -> Iterator[str]:
     """Checks a report whose summary lists its tables by name."""
     if len(page.tables) != len(seal.tables):
         yield f"line 1: it has {len(page.tables)} tables, and {SUMMARY} lists {len(seal.tables)}."
@@ -133,7 +134,7 @@ def _sealed_page_faults(page: Page, seal: Seal, results: Results) -> Iterator[st
     facts = _facts_pattern(results)
     for name, table in zip(seal.tables, page.tables, strict=True):
         if name in RECOMPUTED:
-            yield from _table_faults(table, RECOMPUTED[name](results), facts)
+            yield from _table_faults(table, table_as_of(version, name, results), facts)
         elif name not in QUOTED:
             yield f"line {table[0].line}: {SUMMARY} calls this table {name!r}, which this klrepro does not have."
 

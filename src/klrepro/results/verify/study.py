@@ -13,14 +13,13 @@ from klrepro.record.archive import (
     opened,
 )
 from klrepro.record.store import MANIFEST
-from klrepro.record.study_folder import find_studies
+from klrepro.record.study_folder import FINDING, SUMMARY, find_studies
 from klrepro.results.analysis.runs import MALFORMED
 from klrepro.results.analysis.study import Study, analyse
-from klrepro.results.analysis.summary import REPORT_VERSION, SUMMARY, Summary
+from klrepro.results.analysis.summary import REPORT_VERSION, Summary
 from klrepro.results.claims.protocol import find_protocol
 from klrepro.results.report.render import HTML, IN_THE_ARCHIVE, MARKDOWN
-from klrepro.results.report.results import Results
-from klrepro.results.verify.earlier import EARLIER_VERSIONS, with_earlier_statistics
+from klrepro.results.verify.earlier import EARLIER_VERSIONS, results_as_of
 from klrepro.results.verify.records import check_grades, record_faults
 from klrepro.results.verify.reports import report_faults, summary_faults
 from klrepro.tasks import SCORER_VERSION
@@ -32,7 +31,7 @@ LIMITS = (
     "This shows that the results follow from the stored answers. It cannot show that the named model gave those "
     "answers, that no run was discarded unseen, or that a record was not rewritten together with its checksums. "
     "Of the reports, the tables are recomputed and the prose is held to a checksum. Pictures, styles and scripts are "
-    "not checked."
+    "not checked, and neither is the truth of an author's finding."
 )
 FAILURE = "The check failed: do not rely on results that are NOT VERIFIED."
 _MAX_SHOWN = 40
@@ -121,7 +120,7 @@ def _verify_archived(path: Path, grader: str | None) -> Verification:
 
 
 def _faults_beside_the_archive(folder: Path, contents: Path) -> Iterator[str]:
-    for name in (SUMMARY, MARKDOWN):
+    for name in (SUMMARY, MARKDOWN, FINDING):
         if _lines(folder / name) != _lines(contents / name):
             yield f"{folder / name} is not the one in {folder / ARCHIVE}."
 
@@ -202,13 +201,12 @@ def _check_results(verification: Verification, folder: Path, study: Study, store
         return
     version = stored["report_version"]
     if version in EARLIER_VERSIONS:
-        study = with_earlier_statistics(study, version)
         verification.notes.append(
             f"The results were made with report version {version}. Their numbers, tables and verdicts were recomputed "
             "as that version did. Their prose is unchecked, and so are the tables that quote the post or other people. "
             "`klrepro report` writes them again."
         )
-    results = Results.of(study, reference)
+    results = results_as_of(version, study, reference)
     verification.faults += summary_faults(folder, results, stored)
     verification.faults += report_faults(folder, results, stored, has_html=has_html)
 

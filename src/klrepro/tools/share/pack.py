@@ -1,16 +1,17 @@
 """`klrepro pack`: turns a study into an archive for publishing, and an archive back into a study's folder."""
 
 import shutil
-import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from klrepro.record.archive import ARCHIVE, ARCHIVE_NOTE, ArchiveNote, is_packed, opened, write_archive
 from klrepro.record.documents import read_document
 from klrepro.record.evaluations import find_evaluations
 from klrepro.record.store import MANIFEST, METRICS, RunRecord
-from klrepro.record.study_folder import STUDY_FILE, find_records
+from klrepro.record.study_folder import FINDING, STUDY_FILE, SUMMARY, find_records
 from klrepro.results.analysis.study import Study, analyse
-from klrepro.results.analysis.summary import SUMMARY
 from klrepro.results.report.content import report_on
 from klrepro.results.report.drawing import render_chart
 from klrepro.results.report.render import MARKDOWN, text_files, write_sealed
@@ -20,7 +21,7 @@ from klrepro.results.verify.records import record_faults
 from klrepro.spec.load import flatten
 from klrepro.spec.secrets import is_secret
 from klrepro.util.errors import InputError, KlreproError
-from klrepro.util.files import digest_of_file, write_atomically, written_aside
+from klrepro.util.files import digest_of_file, read_text, write_atomically, written_aside
 
 _ADVICE = "Move it away, or name another folder."
 
@@ -29,7 +30,7 @@ def pack_study(source: Path, out: Path, url: str | None = None) -> None:
     """Writes the archive into `out`, and beside it what a reader sees first. No report there holds a question."""
     if not _may_be_replaced(out):
         raise InputError(f"{out} holds something other than a packed study. Name a new folder with --out.")
-    with opened(source) as folder, tempfile.TemporaryDirectory() as temporary, written_aside(out) as beside:
+    with _opened_with_its_finding(source) as folder, TemporaryDirectory() as temporary, written_aside(out) as beside:
         results = Results.of(analyse(folder))
         if fault := next(record_faults(folder, results.summary.as_object()), None):
             raise KlreproError(f"Only a whole study can be packed. {fault}")
@@ -44,9 +45,10 @@ def pack_study(source: Path, out: Path, url: str | None = None) -> None:
             url = read_document(out / ARCHIVE_NOTE, ArchiveNote).url
         write_archive(inside, [path for path in inside.rglob("*") if path.is_file()], beside, url)
         _refuse_to_lose_records(folder, beside / ARCHIVE, out)
+        _refuse_to_lose_a_finding(folder, out)
 
-        for name in (SUMMARY, MARKDOWN):
-            shutil.copy(inside / name, beside)
+        for path in (inside / SUMMARY, inside / MARKDOWN, *inside.glob(FINDING)):
+            shutil.copy(path, beside)
         for chart in report.charts:
             write_atomically(beside / "figures" / f"{chart.name}.png", render_chart(chart, ["png"])["png"])
         keep_edited(out)
@@ -56,9 +58,34 @@ def pack_study(source: Path, out: Path, url: str | None = None) -> None:
 def unpack_study(source: Path, out: Path) -> None:
     if out.exists():
         raise InputError(f"{out} exists already. Run klrepro report on it, or name a new folder with --out.")
-    with opened(source) as folder, written_aside(out) as partial:
+    with _opened_with_its_finding(source) as folder, written_aside(out) as partial:
         shutil.copytree(folder, partial, dirs_exist_ok=True)
         partial.chmod(partial.parent.stat().st_mode)  # copytree gave it that of a private temporary folder
+        note_written(partial)  # the archive keeps these files, so a new report need not
+
+
+@contextmanager
+def _opened_with_its_finding(source: Path) -> Iterator[Path]:
+    """Opens a study. A finding beside an archive takes the place of the one in it, since that is where people edit."""
+    with opened(source) as folder:
+        if folder != source and (source / FINDING).is_file():
+            shutil.copy(source / FINDING, folder)
+        yield folder
+
+
+def _refuse_to_lose_a_finding(folder: Path, out: Path) -> None:
+    """Refuses to replace a finding that was written in `out`, and that its archive does not hold."""
+    if not (out / FINDING).exists() or _finding_in(out) == _finding_in(folder):
+        return
+    if (out / ARCHIVE).exists():
+        with opened(out) as replaced:
+            if _finding_in(out) == _finding_in(replaced):
+                return
+    raise InputError(f"{out / FINDING} has been edited, and would be lost. Put it into the study that you pack.")
+
+
+def _finding_in(folder: Path) -> list[str]:
+    return read_text(folder / FINDING).split() if (folder / FINDING).exists() else []
 
 
 def _may_be_replaced(out: Path) -> bool:
@@ -79,7 +106,7 @@ def _refuse_secrets(study: Study) -> None:
 
 def _record_files(folder: Path) -> list[Path]:
     """The files that go into an archive. Logs, locks and whatever else lies in the folder stay behind."""
-    files = [folder / STUDY_FILE]
+    files = [folder / STUDY_FILE, *folder.glob(FINDING)]
     for record in find_records(folder):
         files += [record.folder / name for name in (MANIFEST, *record.checksums())]
     for evaluation in find_evaluations(folder):

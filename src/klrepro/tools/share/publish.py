@@ -14,9 +14,10 @@ from typing import Any
 from pydantic import BaseModel
 
 from klrepro.record.archive import opened
+from klrepro.record.study_folder import SUMMARY
 from klrepro.results.analysis.runs import RunResult
 from klrepro.results.analysis.study import Study, analyse
-from klrepro.results.analysis.summary import SUMMARY, Summary, find_reference, summarise
+from klrepro.results.analysis.summary import Summary, find_reference, summarise
 from klrepro.results.report.browser import answer_rows
 from klrepro.results.report.content import build_report
 from klrepro.results.report.drawing import render_chart

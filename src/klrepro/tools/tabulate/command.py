@@ -52,9 +52,8 @@ def _gather(arguments: Sequence[str], baseline: str | None, split: str) -> Tabul
 def _tabulated(row: ArmRow) -> TabulatedArm:
     first = row.first
     result = row.result
-    epochs = [
-        TabulatedEpoch(**asdict(epoch), steps=steps) for epoch, steps in zip(result.epochs, row.steps, strict=True)
-    ]
+    steps = {point.epoch: point.steps for point in row.curve}
+    epochs = [TabulatedEpoch(**asdict(epoch), steps=steps[epoch.epoch]) for epoch in result.epochs]
     return TabulatedArm(
         label=row.label,
         folder=str(row.folder),
@@ -70,6 +69,7 @@ def _tabulated(row: ArmRow) -> TabulatedArm:
         steps=epochs[-1].steps,
         samples=epochs[-1].samples,
         epochs=epochs,
+        curve=row.curve,
         gain=result.gain if first.steps else None,
     )
 

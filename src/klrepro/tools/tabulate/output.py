@@ -18,6 +18,7 @@ from pydantic import BaseModel
 from klrepro.record.scores import SCORES, Score
 from klrepro.results.analysis.arms import ArmEpoch, Gain, Gains
 from klrepro.results.analysis.comparisons import Comparison
+from klrepro.results.analysis.curves import CurvePoint
 from klrepro.results.report.drawing import (
     LEGEND_SAMPLE_CHARACTERS,
     Style,
@@ -65,6 +66,8 @@ class TabulatedArm(BaseModel):
     steps: float
     samples: float
     epochs: list[TabulatedEpoch]
+    curve: list[CurvePoint]
+    """Every evaluation, with those within an epoch."""
     gain: Gains | None
     """It is None for a model that was not trained."""
 
@@ -270,9 +273,9 @@ def _draw_panels(part: SubFigure, rows: Sequence[TabulatedArm], styles: Mapping[
 
 
 def _draw_curve(axes: Axes, row: TabulatedArm, cost: str, score: Score, style: Style) -> None:
-    spent = [getattr(epoch, cost) for epoch in row.epochs]
-    axes.plot(spent, [share_of(epoch, score) for epoch in row.epochs], **style)
-    low, high = zip(*(interval_of(epoch, score) for epoch in row.epochs), strict=True)
+    spent = [getattr(point, cost) for point in row.curve]
+    axes.plot(spent, [share_of(point, score) for point in row.curve], **style)
+    low, high = zip(*(interval_of(point, score) for point in row.curve), strict=True)
     if spent[-1]:
         axes.fill_between(spent, low, high, color=style["color"], alpha=0.08, linewidth=0)
     else:  # a band over one point has no width

@@ -7,15 +7,14 @@ from dataclasses import dataclass, replace
 from functools import cache
 from os.path import isdir, isfile  # unlike Path's, they take a label that is too long for a file's name
 from pathlib import Path
-from statistics import fmean
 
 from klrepro.record.archive import ARCHIVE_NOTE, ArchiveElsewhereError, is_packed, opened
-from klrepro.record.events import EpochEvaluationEvent
 from klrepro.record.manifest import Manifest
 from klrepro.record.store import MANIFEST
 from klrepro.record.study_folder import find_studies, hides_test, list_records, read_planned_runs
 from klrepro.results.analysis.arms import ArmResult, average_arm, group_by_arm
 from klrepro.results.analysis.comparisons import ArmScores, Comparison, compare_pairs
+from klrepro.results.analysis.curves import CurvePoint, curve_of
 from klrepro.results.analysis.runs import RunResult, read_runs
 from klrepro.results.claims.protocol import Protocol
 from klrepro.tasks import SCORER_VERSION
@@ -45,8 +44,7 @@ class ArmRow:
     folder: Path
     runs: list[RunResult]
     result: ArmResult
-    steps: list[float]
-    """The steps made by each epoch, as a mean over seeds."""
+    curve: list[CurvePoint]
     problems: str
     """A digest, which is the same for rows that were tested on the same problems."""
     split: str
@@ -212,19 +210,18 @@ def _check_rows(rows: Sequence[ArmRow], places: Sequence[Place]) -> None:
 
 
 def _row(label: str, folder: Path, runs: list[RunResult], protocol: Protocol, split: str) -> ArmRow:
-    runs = [replace(run, test=getattr(run, split)) for run in runs]  # what follows reads `test`
+    if split == "dev":
+        runs = [_with_dev_as_test(run) for run in runs]
     problems = {_digest_of_problems(run, split) for run in runs}
     if len(problems) > 1:
         raise InputError(f"The seeds of '{label}' answered different problems. Run: klrepro verify {folder}")
     result = average_arm(runs, protocol.confidence)
-    steps = [fmean(_step_at(run, epoch.epoch) for run in runs) for epoch in result.epochs]
-    return ArmRow(label, folder, runs, result, steps, problems.pop(), split)
+    return ArmRow(label, folder, runs, result, curve_of(runs, protocol.confidence), problems.pop(), split)
 
 
-def _step_at(run: RunResult, epoch: int) -> int:
-    """The step of a run's evaluation at that epoch. A stopped run stays at its last one."""
-    evaluations = run.history.of(EpochEvaluationEvent)
-    return evaluations[min(epoch, len(evaluations) - 1)].step
+def _with_dev_as_test(run: RunResult) -> RunResult:
+    """Puts the dev scores where the analysis reads the test scores."""
+    return replace(run, test=run.dev, mid_epoch=[replace(each, test=each.dev) for each in run.mid_epoch])
 
 
 def _digest_of_problems(run: RunResult, split: str) -> str:

@@ -44,8 +44,9 @@ RECOMPUTED: dict[str, Callable[[Results], Table]] = {
     "overlap": partial(training.by_arm, [training.IDLE, training.KL_VARIANCE, training.SPEED]),
     "throughput": partial(training.by_arm, [training.SPEED, training.MEMORY, training.UTILISATION]),
 }
-# These quote files that later releases may edit, such as the published runs. Only the report's checksum covers them.
+# These follow what later releases may change, such as the published runs. Only the report's checksum covers them.
 QUOTED: dict[str, Callable[[Results], Table]] = {
+    "rescored": scores.rescored,
     "departures": setup.departures_from_the_post,
     "departures_from_study": setup.departures_from_study,
     "others_runs": setup.others_runs,

@@ -46,7 +46,7 @@ def kl_pull(results: Results) -> Table:
             change += " ({:+.2g} to {:+.2g})".format(*pull.interval)
         last = results.summary.arm(pull.arm).epochs[-1]
         rows.append([pull.arm, number(pull.kl), change, percent(last.strict, last.strict_interval)])
-    return Table(["Arm", "KL", "Minus that without a term", "Strict"], rows)
+    return Table(["Arm", "KL in the last epoch", "Minus that without a term", "Strict after"], rows)
 
 
 def collapse(results: Results) -> Table:

@@ -8,10 +8,12 @@ import numpy as np
 from klrepro.record.scores import SCORES, Score
 from klrepro.results.analysis.arms import ArmEpoch, ArmResult, Gain
 from klrepro.results.analysis.outside import Baseline
+from klrepro.results.analysis.rescoring import RescoredEpochs
 from klrepro.results.analysis.runs import RunResult
 from klrepro.results.analysis.study import Study
 from klrepro.results.analysis.summary import RunSummary
 from klrepro.results.report.parts import Count, Table
+from klrepro.results.report.phrases import phrase
 from klrepro.results.report.results import (
     Results,
     Rows,
@@ -160,8 +162,22 @@ def examples(results: Results) -> Table:
     rows = []
     if count := results.notes.examples:
         for arm, ended in results.study.ended.items():
-            rows += [[arm, *row] for row in _example_rows(ended[0], count)]
+            rows += [[arm, *row] for row in _example_rows(ended[0], count, results.study.rescored)]
     return Table(["Arm", "Change", "Problem", "Gold", "Before", "After"], rows)
+
+
+def rescored(results: Results) -> Table:
+    rows = []
+    for run in results.study.runs:
+        for epoch in range(len(run.test)):
+            if both := results.study.rescored.get((run.manifest.run_id, epoch)):
+                place = {"arm": run.arm, "seed": run.manifest.seed, "epoch": epoch}
+                row = [*map(str, place.values()), Count(both.differs.sum(), **place, outcome="rescored")]
+                for score in SCORES:
+                    row += [percent(both.stored.share(score)), percent(both.newest.share(score))]
+                rows.append(row)
+    header = ["Arm", "Seed", "Epoch", "Read otherwise", "Strict", "Newest strict", "Lenient", "Newest lenient"]
+    return Table(header, rows)
 
 
 def score_cell(scores: ArmEpoch | Baseline, score: Score) -> str:
@@ -201,7 +217,7 @@ def _run_row(run: RunSummary) -> list[str]:
     return row
 
 
-def _example_rows(run: RunResult, count: int) -> Iterator[list[str]]:
+def _example_rows(run: RunResult, count: int, rescored: RescoredEpochs) -> Iterator[list[str]]:
     before = run.test[0]
     after = run.test[-1]
     kinds = {
@@ -211,11 +227,14 @@ def _example_rows(run: RunResult, count: int) -> Iterator[list[str]]:
     }
     old = run.record.read_answers("test", 0)
     new = run.record.read_answers("test", len(run.test) - 1)
+    ends = [rescored.get((run.manifest.run_id, epoch)) for epoch in (0, len(run.test) - 1)]
     for kind, flags in kinds.items():
         label = f"{kind} ({flags.sum():,} of {len(flags):,})"
         for place in np.flatnonzero(flags)[:count]:
             texts = [old[place].gold, old[place].output, new[place].output]
-            yield [label, old[place].id, *map(_shortened, texts)]
+            is_read_otherwise = any(end and end.differs[place] for end in ends)
+            change = f"{label}. {phrase('read_otherwise')}" if is_read_otherwise else label
+            yield [change, old[place].id, *map(_shortened, texts)]
 
 
 def _shortened(answer: str) -> str:

@@ -42,7 +42,7 @@ MEMORY = Measure("peak_memory_gb", "Peak memory in GB")
 UTILISATION = Measure("gpu_utilization", "GPU utilisation", ".0%")
 IDLE = Measure("gpu_idle_share", "GPUs idle", ".0%")
 SATURATED = Measure("saturated_share", "Controller saturated", ".0%")
-OWN_KL = Measure("mean_kl", "Mean KL to the reference")
+OWN_KL = Measure("mean_kl", "Mean KL by its own estimator")
 KL_VARIANCE = Measure("kl_variance", "Variance of KL's changes")
 _REWARD = Measure("mean_reward", "Mean reward")
 _COMMON_KL = Measure("mean_reference_kl", "Mean KL to the reference")
@@ -73,8 +73,11 @@ def settling(results: Results) -> Table:
         late_kl = number(arm.kl)
         if arm.interval:
             late_kl += " ({:.3g} to {:.3g})".format(*arm.interval)
-        rows.append([arm.arm, f"{arm.target:g}", late_kl, number(arm.coefficient), f"{arm.settled} of {arm.runs}"])
-    return Table(["Arm", "Target", "KL", "Coefficient", "Runs that settled"], rows)
+        near = ", ".join(f"{run.near_target} of {run.steps}" for run in arm.runs)
+        settled = f"{arm.settled} of {len(arm.runs)}"
+        rows.append([arm.arm, f"{arm.target:g}", late_kl, number(arm.coefficient), near, settled])
+    header = ["Arm", "Target", "Late KL", "Late coefficient", "Steps near the target, by seed", "Runs that settled"]
+    return Table(header, rows)
 
 
 def time(results: Results) -> Table:
