@@ -66,10 +66,9 @@ def code_blocks(page, language):
 
 
 def write_example_files(folder):
-    """Those of the pages on extending and on grids. Each block's first line names its file."""
+    """Those of the page on extending. Each block's first line names its file."""
     for language in ("csv", "python", "yaml"):
-        blocks = code_blocks("docs/extending.md", language) + code_blocks("docs/grids.md", language)
-        for name, _, content in (block.partition("\n") for block in blocks):
+        for name, _, content in (block.partition("\n") for block in code_blocks("docs/extending.md", language)):
             (folder / name.removeprefix("# ")).write_text(content)
 
 

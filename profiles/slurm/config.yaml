@@ -1,5 +1,5 @@
 # snakemake --profile profiles/slurm reproduce --config study=NAME
-# Each run is one job on one node, and asks for what its recipe needs. docs/clusters.md says how to change that.
+# Each run is one job on one node, and asks for what its recipe needs. docs/gpus.md says how to change that.
 executor: slurm
 jobs: 16
 cores: 1024 # only a ceiling on a job's threads

@@ -57,7 +57,7 @@ def test_the_readmes_graph_is_the_one_that_snakemake_draws(workspace):
 
     drawn = snakemake(workspace, "--rulegraph", "mermaid-js", "--config", "study=paper").output
     assert edges(drawn)
-    assert edges(*code_blocks("README.md", "mermaid")) == edges(drawn)
+    assert edges(*code_blocks("docs/running.md", "mermaid")) == edges(drawn)
 
 
 def test_the_linter_misses_only_conda(workspace):

@@ -47,7 +47,7 @@ def replicate(
     seed: Annotated[int | None, typer.Option(help="Which seed. By default the lowest.")] = None,
     model: Annotated[Path | None, typer.Option(metavar="DIR", help="The starting model, if it was a folder.")] = None,
     files: Annotated[
-        Path, typer.Option(metavar="DIR", help="Where the run's own problems, reward and grader are.")
+        Path, typer.Option(metavar="DIR", help="Where the run's own problems are, and code that its record lacks.")
     ] = Path(),
     trust: Annotated[bool, typer.Option("--trust", help="Run the code that the record names.")] = False,
     scratch: Annotated[Path, typer.Option(metavar="DIR", help="Where the new run goes.")] = Path("scratch"),

@@ -1,4 +1,4 @@
-"""Intervals, tests and power. docs/statistics.md says why each was chosen."""
+"""Intervals, tests and power. docs/method.md says where each is used."""
 
 import math
 from collections.abc import Sequence

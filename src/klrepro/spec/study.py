@@ -7,7 +7,7 @@ from itertools import product
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from klrepro.spec.recipe import NAME, Positive, Seed, SettingsModel
 from klrepro.util.errors import InputError
@@ -36,23 +36,30 @@ ReportSection = Literal[
 """Each is a template in report/wording/."""
 
 
-class Variant(SettingsModel):
+class _Documented(SettingsModel):
+    """The docstring below each field is what the manual's reference shows."""
+
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+
+class Variant(_Documented):
     """An arm of a sweep."""
 
     arm: str
     """The arm that it starts from."""
     recipe: dict[str, Any] = {}
+    """Its differences, which `set` cannot override."""
     scale: dict[str, Positive] = {}
     """Keys to multiply, so that one variant fits bases of any size."""
 
 
-class ReportOptions(SettingsModel):
+class ReportOptions(_Documented):
     """What a study's report asks, and what it shows besides the usual sections."""
 
     question: str | None = None
     """The report's title. By default that is the study's purpose."""
     sections: list[ReportSection] = []
-    """The sections that answer the question. They come first and unfolded, and the first opens the report."""
+    """The sections that answer the question, and so come first. The first one's figure opens the report."""
     about_the_post: bool = False
     """Add the verdicts, the departures from the post and others' runs. A study that reaches a verdict has them."""
     examples: Annotated[int, Field(ge=0, le=10)] = 0
@@ -63,15 +70,17 @@ class ReportOptions(SettingsModel):
     """The reasons for those departures, by key."""
 
 
-class StudySpec(SettingsModel):
+class StudySpec(_Documented):
     """What a study's file says."""
 
     purpose: str
+    """What the study is for, in one line."""
     arms: list[str] = []
-    """By default, all the variants."""
+    """The arms to run. By default, all the variants."""
     seeds: Annotated[int, Field(ge=1, le=MAX_SEEDS)] | Annotated[list[Seed], Field(min_length=1, max_length=MAX_SEEDS)]
     """How many, counting up from first_seed; or a list of them."""
     first_seed: Seed = 1
+    """By default 1."""
     grid: dict[str, Any] = {}
     """A list of values for each of some recipe keys. Every arm runs with every combination."""
     recipe: dict[str, Any] = {}
@@ -81,6 +90,7 @@ class StudySpec(SettingsModel):
     for_base: dict[str, dict[str, Any]] = {}
     """Further differences, by base."""
     variants: dict[Annotated[str, Field(pattern=NAME)], Variant] = {}
+    """Further arms, by name."""
     report: ReportOptions = ReportOptions()
 
     @property

@@ -1,6 +1,6 @@
 """A run's time where this machine has made none like it: scaled by tokens, parameters and the machine's speed.
 
-The constants were fitted to the stages' times in `mini`, `pilot` and `smol`. See docs/cost.md.
+The constants were fitted to the stages' times in `mini`, `pilot` and `smol`.
 """
 
 import functools
