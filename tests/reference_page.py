@@ -102,7 +102,8 @@ def usages():
         words = [
             each.opts[0] if each.param_type_name == "option" else each.metavar or each.name.upper() for each in command.params
         ]
-        found[" ".join([name, *words])] = " ".join(command.help.split("\n\n")[0].split())
+        arguments_first = sorted(words, key=lambda word: word.startswith("--"))
+        found[" ".join(dict.fromkeys([name, *arguments_first]))] = " ".join(command.help.split("\n\n")[0].split())
     return found
 
 

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -53,7 +54,8 @@ def test_the_light_install_verifies_and_says_how_to_train(tmp_path, source):
 
     bundled = installed.package / "bundled/results/reference"
     summaries = {path.relative_to(REFERENCE_RESULTS) for path in REFERENCE_RESULTS.glob("*/summary.json")}
-    assert {path.relative_to(bundled) for path in bundled.rglob("*.*")} == summaries
+    entries = {Path("skill/archive.json"), Path("skill/records.zip")}
+    assert {path.relative_to(bundled) for path in bundled.rglob("*.*")} == summaries | entries
 
     ask = "from klrepro.record.provenance import current_commit; print(current_commit())"
     said = subprocess.run([installed.python, "-c", ask], env=installed.environment, capture_output=True, text=True)

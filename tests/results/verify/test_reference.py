@@ -14,7 +14,6 @@ from klrepro.spec.load import RECIPES
 from klrepro.tasks.prepare import load_splits
 from klrepro.util.files import read_json
 from klrepro.util.paths import REFERENCE_RESULTS, study_folder
-from klrepro.util.wording import points
 from workspace import ROOT
 
 STUDIES = sorted(path for path in REFERENCE_RESULTS.iterdir() if path.is_dir())
@@ -31,6 +30,16 @@ def records(study):
             yield folder
     except ArchiveElsewhereError as error:
         pytest.skip(str(error))
+
+
+def scores_in(text):
+    """Gives each percentage, and each difference in points, with its interval if it has one and also without."""
+    scores = re.findall(r"(\d+\.\d%|[-+]\d+\.\d\b)( \([-+\d.]+ to [-+\d.]+\))?", text)
+    return {score + interval for score, interval in scores} | {score for score, _ in scores}
+
+
+def tables_of(study):
+    return "\n".join(line for line in (study / "report.md").read_text().splitlines() if line.startswith("|"))
 
 
 def texts_in(value):
@@ -99,13 +108,13 @@ def test_it_holds_no_question_of_gsm8k(records, gsm8k_folder):
 
 
 @pytest.mark.quick
-def test_all_of_them_fit_in_30_mb():
-    assert sum(path.stat().st_size for path in REFERENCE_RESULTS.rglob("*") if path.is_file()) <= 30_000_000
+def test_all_of_them_fit_in_35_mb():
+    assert sum(path.stat().st_size for path in REFERENCE_RESULTS.rglob("*") if path.is_file()) <= 35_000_000
 
 
 @pytest.mark.quick
 def test_the_manual_says_of_each_study_whether_it_has_results():
-    rows = dict(re.findall(r"^\| `(\w+)` \|(.*)", (ROOT / "docs/studies.md").read_text(), re.MULTILINE))
+    rows = dict(re.findall(r"^\| `(\w+)` \|(.*)", (ROOT / "docs/running.md").read_text(), re.MULTILINE))
     assert set(rows) == {path.stem for path in RECIPES.glob("studies/*.yaml")}
     for name, row in rows.items():
         has_results = REFERENCE_RESULTS / name in STUDIES
@@ -116,23 +125,25 @@ def test_the_manual_says_of_each_study_whether_it_has_results():
 
 
 @pytest.mark.quick
-def test_the_readmes_headline_is_minis():
-    readme = (ROOT / "README.md").read_text()
-    for arm in read_json(REFERENCE_RESULTS / "mini/summary.json")["arms"]:
-        first, *_, last = arm["epochs"]
-        assert f"{last['strict']:.1%} (`{arm['arm']}`)" in readme
-        assert f"from {first['strict']:.1%}" in readme
+@each_study
+def test_its_finding_is_current_and_every_score_in_it_is_in_its_tables(study):
+    finding = read_json(study / "summary.json")["finding"]
+    assert not finding["is_outdated"]
+    assert scores_in(finding["text"]) - scores_in(tables_of(study)) == set()
 
 
 @pytest.mark.quick
-def test_the_readmes_real_model_is_smols():
-    readme = (ROOT / "README.md").read_text()
-    summary = read_json(REFERENCE_RESULTS / "smol/summary.json")
-    assert f"two examples | {summary['baseline']['strict']:.1%} | | {summary['baseline']['lenient']:.1%} |" in readme
-    assert len(summary["arms"]) == 3
-    for arm, against in zip(summary["arms"], summary["against_baseline"], strict=True):
-        cells = [
-            f"{arm['epochs'][-1][score]:.1%} | {points(against[score]['difference'], against[score]['interval'])}"
-            for score in ("strict", "lenient")
-        ]
-        assert f"(`{arm['arm']}`) | {' | '.join(cells)} |" in readme
+@pytest.mark.parametrize(
+    ("page", "heading", "studies"),
+    [
+        ("README.md", "What a real model learns", ["skill", "smol"]),
+        ("docs/results.md", "`skill`", ["skill"]),
+        ("docs/results.md", "`smol`", ["smol"]),
+    ],
+)
+def test_the_manuals_scores_are_those_of_the_reports(page, heading, studies):
+    section = (ROOT / page).read_text().partition(f"\n## {heading}\n")[2].partition("\n## ")[0]
+    before_the_caveats = section.partition("\n- ")[0]
+    quoted = scores_in(before_the_caveats)
+    assert len(quoted) > 3
+    assert quoted - scores_in("".join(tables_of(REFERENCE_RESULTS / name) for name in studies)) == set()

@@ -21,9 +21,11 @@ def first_run(study, settings=""):
         ("mini", "arithmetic=native", True, "native"),
         ("mini", "hardware.device=cuda", True, "native"),
         ("smol", "", True, "native"),
+        ("smol", "arithmetic=portable", True, "portable"),
+        ("skill", "", True, "portable"),
     ],
 )
-def test_only_the_tiny_model_is_portable_and_the_record_says_so(
+def test_a_run_is_portable_where_it_asks_or_has_the_tiny_model_and_the_record_says_so(
     monkeypatch, tmp_path, study, settings, has_avx2, arithmetic
 ):
     monkeypatch.setattr("klrepro.machine.arithmetic.has_avx2", lambda: has_avx2)
@@ -36,7 +38,7 @@ def test_only_the_tiny_model_is_portable_and_the_record_says_so(
     assert ("arithmetic" in run.changes) == ("arithmetic" in settings)
 
 
-@pytest.mark.parametrize(("study", "has_avx2", "why"), [("smol", True, "is for the model"), ("mini", False, "AVX2")])
+@pytest.mark.parametrize(("study", "has_avx2", "why"), [("paper", True, "on the CPU"), ("mini", False, "AVX2")])
 def test_portable_arithmetic_is_refused_where_it_would_not_hold(monkeypatch, study, has_avx2, why):
     monkeypatch.setattr("klrepro.machine.arithmetic.has_avx2", lambda: has_avx2)
     with pytest.raises(InputError, match=why):
