@@ -100,7 +100,8 @@ def usages():
     found = {}
     for name, command in typer.main.get_command(app).commands.items():
         words = [
-            each.opts[0] if each.param_type_name == "option" else each.metavar or each.name.upper() for each in command.params
+            each.opts[0] if each.param_type_name == "option" else each.metavar or each.name.upper()
+            for each in command.params
         ]
         arguments_first = sorted(words, key=lambda word: word.startswith("--"))
         found[" ".join(dict.fromkeys([name, *arguments_first]))] = " ".join(command.help.split("\n\n")[0].split())
