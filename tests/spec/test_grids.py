@@ -75,6 +75,10 @@ def write_cells(file, results, settings=SMALL):
     return results / "rates"
 
 
+def last_column_of_the_opening(folder):
+    return re.findall(r"^\| grpo.* \| (.*) \|$", opening_of(folder), re.MULTILINE)
+
+
 def opening_of(folder):
     return (folder / "report.md").read_text().partition("Contents:")[0]
 
@@ -87,8 +91,7 @@ def test_the_best_on_dev_is_chosen_and_its_test_score_is_the_result(study, tmp_p
     summary = write_reports(folder)
     assert summary["choice"]["best"] == [summary["arms"][1]["arm"]]
     assert f"The best on dev is {summary['arms'][1]['arm']}." in opening_of(folder)
-    assert "70.0%" in opening_of(folder)
-    assert "90.0%" not in opening_of(folder)
+    assert last_column_of_the_opening(folder) == ["-", "70.0% (39.7 to 89.2)"]
     assert (folder / f"figures/{figure}.png").exists()
     assert verify_study(folder).faults == []
     assert [row["actor.lr"] for row in csv.DictReader((folder / "tables/main.csv").open())] == ["0.0001", "0.0003"]
@@ -98,7 +101,7 @@ def test_the_best_on_dev_is_chosen_and_its_test_score_is_the_result(study, tmp_p
     # While a run is missing, the choice is open, and no test score is given as the result.
     expect_run(folder, summary["arms"][0]["arm"], 2)
     assert "70.0%" not in headline(write_reports(folder)).partition("best")[2]
-    assert "70.0%" not in opening_of(folder)
+    assert "Strict test" not in opening_of(folder)
 
 
 def test_hidden_test_scores_are_in_no_report_until_they_are_shown(study, tmp_path):

@@ -321,13 +321,13 @@ def test_the_second_test_set_is_scored_from_its_answers():
     assert make_leaderboard([], with_transfer).entries[0].transfer == pytest.approx(0.4)
 
 
-def test_skill_pins_its_model_and_only_its_control_and_dapo_are_no_entries():
+def test_skill_pins_its_model_and_only_its_control_is_no_entry():
     skill = BenchmarkRules.of()
     manifest = RunRecord(REFERENCE / "controls/true_reward/seed-1").read_manifest()
     of_arms = [manifest.model_copy(update={"study": "skill", "arm": arm}) for arm in skill.recipes]
     assert len(skill.model_revision) == 40
     assert skill.samples == 1024
-    assert {each.arm for each in of_arms if skill.is_packaged_non_entry(each)} == {"random_reward", "dapo"}
+    assert {each.arm for each in of_arms if skill.is_packaged_non_entry(each)} == {"random_reward"}
 
 
 def write_sampled(name, of, epoch, right):

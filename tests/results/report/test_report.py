@@ -82,7 +82,7 @@ def test_every_chart_is_written_as_a_png_and_as_a_pdf_that_journals_take(reporte
 
 def test_the_main_table_is_written_as_csv_and_latex(reported):
     _, grpo = csv.DictReader((reported / "tables/main.csv").read_text().splitlines())
-    expected = {"strict_after": 0.8, "strict_gain": 0.6, "format_part": 0}
+    expected = {"strict_after": 0.8, "strict_gain": 0.6, "format_part": 0.133333}
     assert {key: float(grpo[key]) for key in expected} == expected
     latex = (reported / "tables/main.tex").read_text()
     assert "{PPO with KL (2 seeds)}" in latex

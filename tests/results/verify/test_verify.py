@@ -184,7 +184,7 @@ def test_an_untouched_study_verifies_without_torch_and_without_a_write(folder, w
         (replace("tables/main.csv", "0.800000", "0.900000"), "main.csv, line 3"),
         (replace("tables/main.tex", "80.0", "90.0"), "main.tex, line 11"),
         (replace("report.html", "https://blog.", "https://other."), "report.html: its text has changed"),
-        (replace("report.html", "from 20.0% to 60.0%", "from 20.0% to 90.0%"), "report.html: its text has changed"),
+        (replace("report.html", "in float32", "in bfloat16"), "report.html: its text has changed"),
         (edit_json("summary.json", lambda s: s["claims"][0].update(reason="It holds.")), "a reason or a note"),
         (edit_json("summary.json", lambda s: s.pop("report")), "summary.json, report"),
         (edit_the_pages_answers, "epoch 1: they differ from the records, first in generated-test-0004"),

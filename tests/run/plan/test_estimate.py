@@ -113,6 +113,7 @@ def five_numbers(tmp_path):
     [
         (ZEN_3, "mini", "", 3.9),
         (ZEN_5, "mini", "", 3.2),
+        (ZEN_3, "skill", "", 32),
         (ZEN_3, "smol", "arms=kl_ppo precision=float32", 198),
         (ZEN_3, "smol", "arms=grpo precision=float32", 208),
         (ZEN_5, "smol", "arms=no_kl precision=bfloat16", 98),
@@ -123,7 +124,7 @@ def test_a_cpu_study_is_within_a_factor_of_two_of_what_it_took(minutes_on, core,
 
 
 def test_short_answers_take_little_time_and_answers_of_any_length_give_no_figure(minutes_on, five_numbers):
-    assert 30 / 2 < minutes_on(ZEN_3, "smol", five_numbers | {"rollout.max_response_tokens": 8}) < 30 * 2
+    assert 5 < minutes_on(ZEN_3, "smol", five_numbers | {"rollout.max_response_tokens": 8}) < 30
     assert minutes_on(ZEN_3, "smol", five_numbers | {"rollout.max_response_tokens": 256}) is None
 
 

@@ -16,7 +16,7 @@ _NOTE = ".finding.json"
 
 
 @dataclass(frozen=True)
-class Finding:
+class AuthorsFinding:
     text: str
     written_for: str
     """A digest of the runs as they were when a report first showed this text."""
@@ -24,16 +24,16 @@ class Finding:
     """Whether runs have been added, replaced or trained further since."""
 
 
-def read_finding(folder: Path, runs: Sequence[RunResult]) -> Finding | None:
+def read_finding(folder: Path, runs: Sequence[RunResult]) -> AuthorsFinding | None:
     text = _text_of(folder / FINDING)
     if not text:
         return None
     runs_now = digest_of_value(sorted((run.manifest.run_id, len(run.test)) for run in runs))[:12]
     written_for = _runs_when_first_shown(text, folder) or runs_now
-    return Finding(text, written_for, is_outdated=written_for != runs_now)
+    return AuthorsFinding(text, written_for, is_outdated=written_for != runs_now)
 
 
-def note_finding(folder: Path, finding: Finding) -> None:
+def note_finding(folder: Path, finding: AuthorsFinding) -> None:
     """Keeps what the summary says of the finding, since Snakemake deletes the summary before it is written again."""
     write_json(folder / _NOTE, {"finding": asdict(finding)})
 

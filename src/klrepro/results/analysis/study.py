@@ -13,7 +13,7 @@ from klrepro.results.analysis.arms import ArmResult, average_arm, group_by_arm
 from klrepro.results.analysis.collapse import CollapseRisk, collapse_risks
 from klrepro.results.analysis.comparisons import Comparison, compare_arms
 from klrepro.results.analysis.curves import CurvePoint, curve_of
-from klrepro.results.analysis.finding import Finding, read_finding
+from klrepro.results.analysis.finding import AuthorsFinding, read_finding
 from klrepro.results.analysis.outside import (
     AgainstBaseline,
     Baseline,
@@ -52,7 +52,7 @@ class Study:
     sampled: list[dict[str, Any]]
     transfer: list[dict[str, Any]]
     transfer_task: str
-    finding: Finding | None
+    finding: AuthorsFinding | None
 
     @property
     def first(self) -> Manifest:

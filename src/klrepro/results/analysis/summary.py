@@ -18,7 +18,7 @@ from klrepro.record.study_folder import SUMMARY
 from klrepro.results.analysis.arms import ArmResult, Gains, gains
 from klrepro.results.analysis.collapse import CollapseByRule, CollapseRisk, collapse_by_rule
 from klrepro.results.analysis.comparisons import Comparison, EqualSamples, compare_at_equal_samples
-from klrepro.results.analysis.finding import Finding
+from klrepro.results.analysis.finding import AuthorsFinding
 from klrepro.results.analysis.kl import KlPull, kl_pulls
 from klrepro.results.analysis.outside import AgainstBaseline, Baseline, Reevaluation
 from klrepro.results.analysis.runs import RunResult
@@ -174,7 +174,7 @@ class StudySummary:
     sampled: list[dict[str, Any]]
     transfer: list[dict[str, Any]]
     claims: list[Claim]
-    finding: Finding | None
+    finding: AuthorsFinding | None
     reference: Summary | None
     """The arms of the committed result, as its own summary has them."""
 

@@ -62,7 +62,7 @@ class BenchmarkRules:
             return False
         packaged = self._run(self.recipes[manifest.arm], self.seeds[0])
         config = RunConfig.of(public_recipe(packaged.recipe), packaged.verl.tree)
-        return packaged.verl.filters_groups or bool(task_changes(config, self._posing_runs[packaged.seed]))
+        return bool(task_changes(config, self._posing_runs[packaged.seed]))
 
     def broken_by(self, runs: Sequence[RunResult], planned_seeds: Iterable[int]) -> list[str]:
         """Says why an arm's runs are no entry. The list is empty if they are one."""
