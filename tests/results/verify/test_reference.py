@@ -138,6 +138,7 @@ def test_its_finding_is_current_and_every_score_in_it_is_in_its_tables(study):
     [
         ("README.md", "What a real model learns", ["skill", "smol"]),
         ("docs/results.md", "`skill`", ["skill"]),
+        ("docs/results.md", "The post's two questions", ["estimators-skill"]),
         ("docs/results.md", "`smol`", ["smol"]),
     ],
 )
