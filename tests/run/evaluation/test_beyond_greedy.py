@@ -75,7 +75,7 @@ def test_a_study_on_gsm8k_stores_and_verifies_samples_and_svamp(workspace, model
     summary = workspace.summary("start")
     folder = workspace.folder / "results/start"
     assert [(row["n"], row["samples"]) for row in summary["sampled"] + summary["transfer"]] == [(3, 2), (3, 1)]
-    assert "Does it transfer?" in (folder / "report.md").read_text()
+    assert "## Transfer" in (folder / "report.md").read_text()
     assert verify_study(folder).faults == []
     assert workspace.contacts() == []
     note = folder / "evaluations/start-sampled.json"
