@@ -7,6 +7,7 @@ from workspace import ROOT, Workspace
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_a_study_that_is_killed_at_random_moments_ends_as_an_undisturbed_one(tmp_path, prepared):
     environment = Workspace(tmp_path).environment
     del environment["VERL_USE_EXTERNAL_MODULES"]  # of the probes, only the guard of the network is wanted

@@ -30,6 +30,7 @@ def statuses(report):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_every_stage_passes_on_the_cpu_and_only_its_report_is_left(workspace):
     del workspace.environment["VERL_USE_EXTERNAL_MODULES"]
     outcome, report = doctor(workspace)
